@@ -1,0 +1,85 @@
+// Threads and their scratch memory. The OpenMP pool is torch's own, since torch is loaded first.
+#pragma once
+
+#include <omp.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <exception>
+#include <memory>
+#include <new>
+
+#include "simd.h"
+
+namespace picp {
+
+// One thread of a team. Work is split statically, so the same thread count gives the same bits.
+struct Worker {
+  int index, count;
+
+  // This thread's even share [first, last) of `items`.
+  std::pair<Index, Index> share(Index items) const {
+    return {items * index / count, items * (index + 1) / count};
+  }
+};
+
+// How many of `threads` are worth waking for `operations` scalar operations.
+inline int threads_for(int threads, double operations) {
+  constexpr double operations_per_thread = 1 << 16;
+  return int(std::clamp(operations / operations_per_thread, 1.0, double(std::max(threads, 1))));
+}
+
+// Runs body(worker) on at most `threads` threads. An exception cannot leave an OpenMP region, so it
+// is carried out by hand: running out of memory must reach Python as an error.
+template <class Body>
+void parallel(int threads, Body&& body) {
+  if (threads <= 1) return body(Worker{0, 1});
+  std::exception_ptr failure;
+#pragma omp parallel num_threads(threads)
+  try {
+    body(Worker{omp_get_thread_num(), omp_get_num_threads()});
+  } catch (...) {
+#pragma omp critical(picp_failure)
+    failure = std::current_exception();
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+// Memory that a kernel keeps between calls, since fresh pages cost more than the work done in them.
+// Declare one `static thread_local`. Contents are undefined, and one more vector is readable at the end.
+template <class T>
+class Scratch {
+ public:
+  T* reserve(Index count) {
+    if (count + lanes_of<T> > capacity_) {
+      capacity_ = 0;
+      data_.reset();
+      data_.reset(new (cache_line) T[count + lanes_of<T>]());
+      capacity_ = count + lanes_of<T>;
+    }
+    return data_.get();
+  }
+
+ private:
+  static constexpr std::align_val_t cache_line{64};
+  struct Free {
+    void operator()(T* data) const { ::operator delete[](data, cache_line); }
+  };
+  std::unique_ptr<T[], Free> data_;
+  Index capacity_ = 0;
+};
+
+// Treats denormals as zero on this thread while it lives. Weight decay produces them, and x86
+// processors take up to a hundred times longer on each.
+class FlushDenormals {
+#if defined(__x86_64__)
+ public:
+  FlushDenormals() { _mm_setcsr(saved_ | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON); }
+  ~FlushDenormals() { _mm_setcsr(saved_); }
+
+ private:
+  unsigned saved_ = _mm_getcsr();
+#endif
+};
+
+}  // namespace picp

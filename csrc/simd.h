@@ -1,0 +1,124 @@
+// The widest vector of the instruction set being compiled, on GCC's and Clang's vector extensions.
+// Arithmetic, comparisons and ?: work lane by lane, and a * b + c becomes one fused instruction.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+#define PICP_INLINE [[gnu::always_inline]] inline
+#define PICP_INLINE_LAMBDA __attribute__((always_inline))
+
+namespace picp {
+
+using Index = std::int64_t;
+
+#if defined(__AVX512F__)
+constexpr int vector_bytes = 64, vector_registers = 32;
+#elif defined(__AVX2__)
+constexpr int vector_bytes = 32, vector_registers = 16;
+#elif defined(__aarch64__)
+constexpr int vector_bytes = 16, vector_registers = 32;
+#else
+constexpr int vector_bytes = 16, vector_registers = 16;
+#endif
+
+template <class T>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(vector_bytes)));
+};
+template <class T>
+using Vector = typename VectorOf<T>::type;
+using Floats = Vector<float>;
+using Ints = Vector<std::int32_t>;
+
+template <class T>
+constexpr int lanes_of = vector_bytes / sizeof(T);
+constexpr int lanes = lanes_of<float>;
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+// Calls body(0) .. body(Count - 1) with compile-time indices, so that arrays stay in registers.
+template <int Count, class Body>
+PICP_INLINE void unroll(Body&& body) {
+  [&]<int... I>(std::integer_sequence<int, I...>) PICP_INLINE_LAMBDA {
+    (body(std::integral_constant<int, I>{}), ...);
+  }(std::make_integer_sequence<int, Count>{});
+}
+
+template <class T>
+PICP_INLINE Vector<T> splat(T value) {
+  return value - Vector<T>{};  // subtracting keeps -0, and compiles to a broadcast
+}
+
+template <class T>
+PICP_INLINE Vector<T> load(const T* from) {
+  Vector<T> v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <class T>
+PICP_INLINE void store(T* to, Vector<T> v) {
+  std::memcpy(to, &v, sizeof v);
+}
+
+// Lane i of the result is lane Source(i) of a followed by b.
+template <auto Source>
+PICP_INLINE Floats shuffle(Floats a, Floats b) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) PICP_INLINE_LAMBDA {
+    return __builtin_shufflevector(a, b, Source(I)...);
+  }(std::make_integer_sequence<int, lanes>{});
+}
+
+// The first `count` lanes, 0 <= count <= lanes. Memory past them is not touched; they load as zero.
+#if defined(__AVX512F__)
+PICP_INLINE Floats load(const float* from, int count) { return _mm512_maskz_loadu_ps((1u << count) - 1, from); }
+PICP_INLINE void store(float* to, Floats v, int count) { _mm512_mask_storeu_ps(to, (1u << count) - 1, v); }
+#elif defined(__AVX2__)
+PICP_INLINE Floats load(const float* from, int count) {
+  return count == lanes ? load(from) : _mm256_maskload_ps(from, __m256i(Ints{0, 1, 2, 3, 4, 5, 6, 7} < count));
+}
+PICP_INLINE void store(float* to, Floats v, int count) {
+  if (count == lanes) return store(to, v);
+  for (int i = 0; i < count; ++i) to[i] = v[i];  // a masked store takes 18 cycles on Zen 3
+}
+#else
+PICP_INLINE Floats load(const float* from, int count) {
+  if (count == lanes) return load(from);
+  return Floats{count > 0 ? from[0] : 0, count > 1 ? from[1] : 0, count > 2 ? from[2] : 0, 0};
+}
+PICP_INLINE void store(float* to, Floats v, int count) {
+  if (count == lanes) return store(to, v);
+  for (int i = 0; i < count; ++i) to[i] = v[i];
+}
+#endif
+
+// Calls body(offset, count) for each vector of a row of `length` floats; only the last can be short.
+template <class Body>
+PICP_INLINE void for_each_vector(Index length, Body&& body) {
+  Index offset = 0;
+  for (; offset + lanes <= length; offset += lanes) body(offset, lanes);
+  if (offset < length) body(offset, int(length - offset));
+}
+
+// Both return b if either is NaN.
+PICP_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
+PICP_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+PICP_INLINE Floats abs(Floats v) { return Floats(Ints(v) & 0x7fffffff); }
+
+PICP_INLINE float sum(Floats v) {
+  unroll<std::countr_zero(unsigned(lanes))>([&](auto step) PICP_INLINE_LAMBDA {
+    v += shuffle<[](int i) { return i ^ (lanes >> (decltype(step)::value + 1)); }>(v, v);
+  });
+  return v[0];
+}
+
+}  // namespace picp

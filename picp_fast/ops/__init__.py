@@ -1,0 +1,12 @@
+"""The ops, each with a PyTorch reference, a C++ kernel and a Triton kernel."""
+
+from picp_fast.ops.dispatch import backend
+from picp_fast.ops.memory import release_memory
+from picp_fast.ops.native import instruction_set, instruction_sets
+
+__all__ = [
+    "backend",
+    "instruction_set",
+    "instruction_sets",
+    "release_memory",
+]

@@ -1,0 +1,75 @@
+"""Decides, call by call, whether an op runs on the reference, the C++ kernels or Triton."""
+
+import importlib
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from functools import cache
+from types import ModuleType
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+
+Backend = Literal["reference", "cpu", "triton"]
+
+LIBRARY = torch.library.Library("picp_fast", "DEF")
+UP_TO_FLOAT32 = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class _Forced(threading.local):
+    # Not a ContextVar: torch.compile can trace, and guard on, an attribute of a thread-local.
+    def __init__(self) -> None:
+        self.name: Backend | None = None
+
+
+_forced = _Forced()
+
+
+@contextmanager
+def backend(name: Backend) -> Iterator[None]:
+    """Force the ops that this thread calls onto one backend. A call that cannot run there raises.
+
+    A backward pass follows its forward pass, inside the context or after it.
+    """
+    if name not in get_args(Backend):
+        raise ValueError(f"unknown backend {name!r}: expected one of {', '.join(get_args(Backend))}")
+    previous, _forced.name = _forced.name, name
+    try:
+        yield
+    finally:
+        _forced.name = previous
+
+
+def choose(x: Tensor, dtypes: Collection[torch.dtype] = UP_TO_FLOAT32) -> Backend:
+    """The backend for an op whose kernels take `dtypes`, called on `x`."""
+    forced = _forced.name
+    if forced == "reference":
+        return forced
+    obstacle = None
+    if x.dtype not in dtypes:
+        obstacle = f"it has no kernel for {x.dtype}"
+    elif not (x.is_cpu or (x.is_cuda and forced != "cpu")):
+        obstacle = f"the tensor is on {x.device}"
+    elif torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        # A registered op would give a forward-mode derivative of zero, silently.
+        obstacle = "torch.func and forward-mode derivatives need the reference"
+    if obstacle is None:
+        return forced or ("cpu" if x.is_cpu else "triton")
+    if forced is None:
+        return "reference"
+    raise RuntimeError(f"the {forced!r} backend was forced but cannot run: {obstacle}")
+
+
+def implementation(op: str, name: str, x: Tensor) -> ModuleType:
+    """The module `ops/<op>/<name>.py`, imported on first use, for a call on `x`."""
+    if name == "triton" and x.is_cpu and not _import("launch").INTERPRETED:
+        raise RuntimeError("the 'triton' backend needs CUDA tensors, or TRITON_INTERPRET=1 at start-up")
+    if name == "cpu" and not x.is_cpu:
+        raise RuntimeError(f"this graph was traced for the 'cpu' backend, but the tensor is on {x.device}")
+    return _import(f"{op}.{name}")
+
+
+@cache
+def _import(module: str) -> ModuleType:
+    return importlib.import_module(f"picp_fast.ops.{module}")

@@ -1,0 +1,66 @@
+import os
+from contextlib import ExitStack
+
+import pytest
+import torch
+
+GPU = torch.cuda.is_available()
+if not GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+import picp_fast as pf  # noqa: E402
+from picp_fast.ops import memory  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--gpu", action="store_true", help="run only the Triton tests, on the GPU, with no C++ build"
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a CUDA device")
+    if config.getoption("--gpu") and not GPU:
+        raise pytest.UsageError("--gpu needs a CUDA device")
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        native = () if metafunc.config.getoption("--gpu") else pf.ops.instruction_sets()
+        metafunc.parametrize("device", [*native, "triton"], indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--gpu"):
+        items[:] = [item for item in items if "device" in item.fixturenames or item.get_closest_marker("gpu")]
+    elif not GPU:
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture
+def device(request):
+    """Runs the test once on each instruction set and once on Triton, forced, and gives the device to use."""
+    with ExitStack() as stack:
+        if request.param == "triton":
+            pytest.importorskip("triton")
+            stack.enter_context(pf.backend("triton"))
+            yield torch.device("cuda" if GPU else "cpu")
+        else:
+            stack.enter_context(pf.backend("cpu"))
+            stack.enter_context(pf.ops.instruction_set(request.param))
+            yield torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def _seeded_with_poisoned_outputs(monkeypatch):
+    """An element that a kernel fails to write shows as NaN, and not as the last test's right answer."""
+    torch.manual_seed(0)
+    empty = memory.empty
+
+    def poisoned(*arguments, **options):
+        out = empty(*arguments, **options)
+        return out.fill_(torch.nan if out.is_floating_point() else torch.iinfo(out.dtype).max)
+
+    monkeypatch.setattr(memory, "empty", poisoned)

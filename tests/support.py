@@ -1,0 +1,26 @@
+import torch
+
+import picp_fast as pf
+
+
+def relative_error(actual, expected):
+    """The distance from `expected` over its norm, in float64. An expected zero must be met exactly."""
+    assert actual.shape == expected.shape
+    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
+    return ((actual - expected).norm() / expected.norm().clamp_min(1e-300)).item()
+
+
+def assert_matches_reference(function, inputs, device, tolerance=1e-5):
+    """Compare the output and every gradient of `function(*inputs)` with the float64 reference's."""
+
+    def run(cotangent, **conversion):
+        leaves = [t.detach().to(**conversion).requires_grad_() for t in inputs]
+        out = function(*leaves)
+        cotangent = torch.randn(out.shape) if cotangent is None else cotangent
+        return cotangent, [out, *torch.autograd.grad(out, leaves, cotangent.to(out))]
+
+    cotangent, actual = run(None, device=device)
+    with pf.backend("reference"):
+        _, expected = run(cotangent, dtype=torch.float64)
+    errors = [relative_error(a, e) for a, e in zip(actual, expected, strict=True)]
+    assert all(error <= tolerance for error in errors), f"errors of the output, then each gradient: {errors}"
