@@ -1,0 +1,114 @@
+"""What a band promises. Ranks count fields, since the points of one field are not exchangeable."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from picp_fast.conformal.checks import refuse_fields
+from picp_fast.conformal.ranks import Rational, exact, exact_alphas, select_quantile
+from picp_fast.ops import kth_value
+
+
+@runtime_checkable
+class Guarantee(Protocol):
+    def quantile(self, scores: Tensor, alphas: Sequence[Rational], tuning: Tensor | None) -> Tensor:
+        """Scores (fields, channels, *grid) -> q (levels, channels), or (levels, channels, *grid).
+
+        Anything fitted may depend only on `tuning`, the scores of other fields. A NaN score must give a NaN.
+        """
+
+
+@dataclass(frozen=True)
+class Marginal:
+    """The expected covered fraction of a new field is at least 1 - α, in each channel."""
+
+    def quantile(self, scores: Tensor, alphas: Sequence[Rational], tuning: Tensor | None) -> Tensor:
+        pooled = scores.transpose(0, 1).flatten(1)
+        return select_quantile(pooled, alphas, dim=1, points=math.prod(scores.shape[2:]))
+
+
+@dataclass(frozen=True)
+class Pointwise:
+    """Each fixed point of each channel is covered with probability at least 1 - α."""
+
+    def quantile(self, scores: Tensor, alphas: Sequence[Rational], tuning: Tensor | None) -> Tensor:
+        return select_quantile(scores.transpose(0, 1), alphas, dim=1)
+
+
+@dataclass(frozen=True)
+class Simultaneous:
+    """The whole field, all channels together, is covered with probability at least 1 - α."""
+
+    def quantile(self, scores: Tensor, alphas: Sequence[Rational], tuning: Tensor | None) -> Tensor:
+        maxima = _by_channel(scores).amax(2)
+        channels = len(maxima)
+        if tuning is None or channels == 1:
+            return select_quantile(maxima, [alpha / channels for alpha in alphas], dim=1)
+        sizes = _by_channel(tuning).amax(2).double().mean(1)
+        sizes = torch.where((sizes > 0) & sizes.isfinite(), sizes, 1.0)
+        q = select_quantile((maxima / sizes[:, None]).amax(0), alphas, dim=0)[:, None] * sizes
+        return (q + q.abs() * 2 * math.ulp(1.0)).to(scores.dtype)  # (s / size) * size can round below s
+
+
+@dataclass(frozen=True)
+class Fraction:
+    """In each channel, at least `gamma` of the field is covered with probability at least 1 - α."""
+
+    gamma: float
+
+    def __post_init__(self) -> None:
+        if not 0 < exact(self.gamma, "gamma") <= 1:
+            raise ValueError(f"gamma must be above 0 and at most 1, got {self.gamma!r}")
+
+    def quantile(self, scores: Tensor, alphas: Sequence[Rational], tuning: Tensor | None) -> Tensor:
+        rank = math.ceil(exact(self.gamma, "gamma") * math.prod(scores.shape[2:]))
+        return select_quantile(kth_value(_by_channel(scores), rank, dim=2), alphas, dim=1)
+
+
+def _by_channel(scores: Tensor) -> Tensor:
+    """(channels, fields, points), which is how the predictor lays scores out in memory."""
+    return scores.transpose(0, 1).reshape(scores.shape[1], len(scores), -1)
+
+
+_NAMED: dict[str, Guarantee] = {
+    "marginal": Marginal(),
+    "pointwise": Pointwise(),
+    "simultaneous": Simultaneous(),
+}
+
+
+def as_guarantee(guarantee: str | Guarantee) -> Guarantee:
+    if isinstance(guarantee, str) and guarantee in _NAMED:
+        return _NAMED[guarantee]
+    if isinstance(guarantee, type) or not isinstance(guarantee, Guarantee):
+        raise ValueError(
+            f"unknown guarantee {guarantee!r}: expected {', '.join(map(repr, _NAMED))}, "
+            "pf.Fraction(gamma), or an object with a `quantile` method"
+        )
+    return guarantee
+
+
+def conformal_quantile(
+    scores: Tensor, alpha: float | Sequence[float], guarantee: str | Guarantee = "marginal"
+) -> Tensor:
+    """The threshold q that a new field's scores stay at or under, in the sense of `guarantee`.
+
+    `scores` is (fields, *points). The result is a scalar, or has the shape of one field for "pointwise";
+    a sequence of `alpha` adds a leading axis. Too few fields give infinity and a warning.
+    """
+    alphas, guarantee = exact_alphas(alpha), as_guarantee(guarantee)
+    scores = torch.as_tensor(scores)
+    if scores.ndim == 0 or scores.numel() == 0:
+        raise ValueError(f"scores must be (fields, *points) and not empty, got shape {tuple(scores.shape)}")
+    if not (scores.is_floating_point() or scores.is_complex()):
+        scores = scores.double()  # q may be infinite
+    q = guarantee.quantile(scores[:, None], alphas, None)[:, 0]
+    # Selection passes a NaN on, so clean scores are read only once. A CUDA graph gets the NaN.
+    if not (q.is_cuda and torch.cuda.is_current_stream_capturing()) and q.isnan().any():
+        refuse_fields(scores.isnan(), range(len(scores)), "has a NaN score")
+    return q if np.ndim(alpha) else q[0]
