@@ -3,10 +3,15 @@
 from picp_fast import ops
 from picp_fast.conformal import ConformalPredictor, Fraction, conformal_quantile
 from picp_fast.ops import backend
+from picp_fast.physics import Channel, Diffusion, Dirichlet, Neumann
 
 __all__ = [
+    "Channel",
     "ConformalPredictor",
+    "Diffusion",
+    "Dirichlet",
     "Fraction",
+    "Neumann",
     "backend",
     "conformal_quantile",
     "ops",

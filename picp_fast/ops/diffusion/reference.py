@@ -1,0 +1,51 @@
+"""The diffusion residual in plain PyTorch: the specification of the kernels."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from picp_fast.ops.diffusion.stencil import Axis, Weights
+
+
+def residual(u: Tensor, k: Tensor, source: Tensor | float, axes: Sequence[Axis], harmonic: bool) -> Tensor:
+    balance, mismatch = torch.zeros_like(u) + source, torch.zeros_like(u)
+    for dim, axis in enumerate(axes, start=-len(axes)):
+        (u0, u1), (k0, k1) = _sides(u, dim), _sides(k, dim)
+        # Not 2 k0 k1 / (k0 + k1): permeabilities in m² are small enough for the product to underflow.
+        face = 2 * k0 * (k1 / (k0 + k1)) if harmonic else (k0 + k1) / 2
+        wall = torch.zeros_like(u.narrow(dim, 0, 1))
+        inflow = torch.diff(face * (u1 - u0), dim=dim, prepend=wall, append=wall)
+
+        scale, conductance, ghost, supply = _weights(axis, dim, u)
+        term = scale * inflow + conductance * k * (ghost - u) + supply
+        balance, mismatch = balance + term, mismatch + torch.where(scale == 0, term, 0)
+    return torch.where(pinned(axes, u), mismatch, balance)
+
+
+def score(residual: Tensor, u: Tensor, truth: Tensor, weight: float) -> Tensor:
+    return (truth - u).abs() / (1 + weight * residual.abs())
+
+
+def pinned(axes: Sequence[Axis], u: Tensor) -> Tensor:
+    """A mask, shaped as the grid, of the points whose value is prescribed."""
+    mask = u.new_zeros((), dtype=torch.bool)
+    for dim, axis in enumerate(axes, start=-len(axes)):
+        mask = mask | (_weights(axis, dim, u)[0] == 0)
+    return mask
+
+
+def _sides(field: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    faces = field.shape[dim] - 1
+    return field.narrow(dim, 0, faces), field.narrow(dim, 1, faces)
+
+
+def _weights(axis: Axis, dim: int, u: Tensor) -> list[Tensor]:
+    """The members of `Weights` at each point of an axis, shaped to broadcast against `u`."""
+    members = []
+    for first, inner, last in zip(axis.first, Weights(axis.scale), axis.last, strict=True):
+        member = u.new_full((u.shape[dim],) + (1,) * (-1 - dim), inner)
+        member[:1].fill_(first)
+        member[-1:].fill_(last)
+        members.append(member)
+    return members
