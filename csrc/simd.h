@@ -114,6 +114,17 @@ PICP_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
 PICP_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 PICP_INLINE Floats abs(Floats v) { return Floats(Ints(v) & 0x7fffffff); }
 
+// v, negated in the lanes where `signs` is negative.
+PICP_INLINE Floats flip_signs(Floats v, Floats signs) { return Floats(Ints(v) ^ (Ints(signs) & INT32_MIN)); }
+
+// Stops the compiler from loading v again for each instruction that uses it.
+PICP_INLINE Floats in_register(Floats v) {
+#if defined(__x86_64__)
+  asm("" : "+v"(v));
+#endif
+  return v;
+}
+
 PICP_INLINE float sum(Floats v) {
   unroll<std::countr_zero(unsigned(lanes))>([&](auto step) PICP_INLINE_LAMBDA {
     v += shuffle<[](int i) { return i ^ (lanes >> (decltype(step)::value + 1)); }>(v, v);

@@ -2,16 +2,19 @@
 
 from picp_fast import ops
 from picp_fast.conformal import ConformalPredictor, Fraction, conformal_quantile
+from picp_fast.nn import FNO, SpectralConv
 from picp_fast.ops import backend
 from picp_fast.physics import Channel, Diffusion, Dirichlet, Neumann
 
 __all__ = [
+    "FNO",
     "Channel",
     "ConformalPredictor",
     "Diffusion",
     "Dirichlet",
     "Fraction",
     "Neumann",
+    "SpectralConv",
     "backend",
     "conformal_quantile",
     "ops",

@@ -64,3 +64,10 @@ def _seeded_with_poisoned_outputs(monkeypatch):
         return out.fill_(torch.nan if out.is_floating_point() else torch.iinfo(out.dtype).max)
 
     monkeypatch.setattr(memory, "empty", poisoned)
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -51,14 +51,18 @@ def choose(x: Tensor, dtypes: Collection[torch.dtype] = UP_TO_FLOAT32) -> Backen
         obstacle = f"it has no kernel for {x.dtype}"
     elif not (x.is_cpu or (x.is_cuda and forced != "cpu")):
         obstacle = f"the tensor is on {x.device}"
-    elif torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
-        # A registered op would give a forward-mode derivative of zero, silently.
+    elif transforms_active():
         obstacle = "torch.func and forward-mode derivatives need the reference"
     if obstacle is None:
         return forced or ("cpu" if x.is_cpu else "triton")
     if forced is None:
         return "reference"
     raise RuntimeError(f"the {forced!r} backend was forced but cannot run: {obstacle}")
+
+
+def transforms_active() -> bool:
+    """Whether torch.func or forward mode is at work, under which a registered op silently gives zeros."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def implementation(op: str, name: str, x: Tensor) -> ModuleType:

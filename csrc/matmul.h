@@ -1,0 +1,37 @@
+// The matrix product that the transforms and the pointwise layers are made of.
+#pragma once
+
+#include "simd.h"
+
+namespace picp {
+
+// A matrix whose rows are contiguous and `pitch` floats apart.
+template <class T>
+struct Rows {
+  T* data;
+  Index pitch;
+
+  T* operator[](Index row) const { return data + row * pitch; }
+  Rows from(Index row, Index column) const { return {data + row * pitch + column, pitch}; }
+  operator Rows<const T>() const { return {data, pitch}; }
+};
+
+// A matrix that is read one element at a time, so any strides will do.
+struct Strided {
+  const float* data;
+  Index row_stride, column_stride;
+
+  Strided transposed() const { return {data, column_stride, row_stride}; }
+};
+
+enum class Write { assign, add };
+
+// c (m x n) = a (m x k) * b (k x n), or c += that. Each row of b must be readable up to a whole
+// number of vectors; what lies past column n does not matter.
+void matmul(Index m, Index n, Index k, Strided a, Rows<const float> b, Rows<float> c, Write = Write::assign);
+
+// A pitch for scratch rows of `length` floats: an odd number of cache lines, so that a column of
+// them spreads over all the cache's sets. Fields often have strides that are powers of two.
+constexpr Index scratch_pitch(Index length) { return (ceil_div(length, 16) | 1) * 16; }
+
+}  // namespace picp

@@ -1,0 +1,98 @@
+#include "pointwise.h"
+
+#include "gradient_sum.h"
+
+namespace picp {
+namespace {
+
+int threads_for_layer(int threads, Index samples, Index points, Index inputs, Index outputs) {
+  const Index tiles = samples * ceil_div(points, tile_points);
+  return threads_for(int(std::min<Index>(threads, tiles)), double(samples) * points * inputs * outputs);
+}
+
+}  // namespace
+
+void linear(Index samples, Field<const float> x, Strided weight, const float* bias, Field<float> out, int threads) {
+  parallel(threads_for_layer(threads, samples, x.points, x.channels, out.channels), [&](Worker worker) {
+    [[maybe_unused]] const FlushDenormals flush;
+    const auto [inputs, sums] = reserve_tiles(x.channels, out.channels);
+    const Epilogue finish{bias, false, out, {}};
+    for_each_tile(worker, samples, x.points, tile_points, [&](Tile tile) {
+      gather(x, tile, inputs);
+      matmul(out.channels, tile.length, x.channels, weight, inputs, sums);
+      finish(sums, tile);
+    });
+  });
+}
+
+void linear_gradients(Index samples, Field<const float> g, Field<const float> x, Affine<float> gradients,
+                      int threads) {
+  threads = threads_for_layer(threads, samples, x.points, x.channels, g.channels);
+  std::vector<GradientSum> parts(threads, {g.channels, x.channels});
+  parallel(threads, [&](Worker worker) {
+    [[maybe_unused]] const FlushDenormals flush;
+    const auto [upstream, inputs] = reserve_tiles(g.channels, x.channels);
+    for_each_tile(worker, samples, x.points, tile_points, [&](Tile tile) {
+      gather(g, tile, upstream);
+      gather(x, tile, inputs);
+      parts[worker.index].add(upstream, inputs, tile.length);
+    });
+  });
+  GradientSum::total(parts, gradients.weight, gradients.bias);
+}
+
+void mlp(Index samples, Field<const float> x, Mlp layers, Field<float> out, int threads) {
+  const Index width = layers.hidden;
+  const Strided first{layers.first.weight, x.channels, 1}, second{layers.second.weight, width, 1};
+  parallel(threads_for_layer(threads, samples, x.points, x.channels + out.channels, width), [&](Worker worker) {
+    [[maybe_unused]] const FlushDenormals flush;
+    const auto [inputs, hidden, sums] = reserve_tiles(x.channels, width, out.channels);
+    const Epilogue finish{layers.second.bias, false, out, {}};
+    for_each_tile(worker, samples, x.points, tile_points, [&](Tile tile) {
+      gather(x, tile, inputs);
+      for (Index at = 0; at < tile.length; at += batch_lanes) {  // in strips, which stay in the first cache
+        const Rows<float> strip{hidden.data, batch_lanes};
+        matmul(width, batch_lanes, x.channels, first, inputs.from(0, at), strip);
+        for (Index h = 0; h < width; ++h)
+          store_batch(strip[h], Gelu(load_batch(strip[h], layers.first.bias[h])).value());
+        matmul(out.channels, batch_lanes, width, second, strip, sums.from(0, at));
+      }
+      finish(sums, tile);
+    });
+  });
+}
+
+void mlp_backward(Index samples, Field<const float> g, Field<const float> x, Mlp layers, Field<float> x_gradient,
+                  Affine<float> first_gradients, Affine<float> second_gradients, int threads) {
+  const Index width = layers.hidden;
+  const Strided first{layers.first.weight, x.channels, 1}, second{layers.second.weight, width, 1};
+  threads = threads_for_layer(threads, samples, x.points, x.channels + g.channels, width);
+  std::vector<GradientSum> first_parts(threads, {width, x.channels}), second_parts(threads, {g.channels, width});
+  parallel(threads, [&](Worker worker) {
+    [[maybe_unused]] const FlushDenormals flush;
+    const auto [inputs, upstream, hidden, hidden_gradient] = reserve_tiles(x.channels, g.channels, width, width);
+    for_each_tile(worker, samples, x.points, tile_points, [&](Tile tile) {
+      gather(x, tile, inputs);
+      gather(g, tile, upstream);
+      // Whole vectors, so that the zeros which end the upstream rows also end the hidden gradient's.
+      const Index length = round_up(tile.length, lanes);
+      matmul(width, length, x.channels, first, inputs, hidden);
+      matmul(width, length, g.channels, second.transposed(), upstream, hidden_gradient);
+      for (Index h = 0; h < width; ++h)
+        for (Index at = 0; at < length; at += batch_lanes) {
+          float *value = hidden[h] + at, *gradient = hidden_gradient[h] + at;
+          const Gelu activation(load_batch(value, layers.first.bias[h]));
+          const Batch slope = activation.slope();
+          store_batch(value, activation.value());
+          store_batch(gradient, batch_of([&](int i) PICP_INLINE_LAMBDA { return load(gradient + i * lanes) * slope[i]; }));
+        }
+      second_parts[worker.index].add(upstream, hidden, length);
+      first_parts[worker.index].add(hidden_gradient, inputs, length);
+      if (x_gradient) matmul(x.channels, tile.length, width, first.transposed(), hidden_gradient, x_gradient[tile]);
+    });
+  });
+  GradientSum::total(first_parts, first_gradients.weight, first_gradients.bias);
+  GradientSum::total(second_parts, second_gradients.weight, second_gradients.bias);
+}
+
+}  // namespace picp

@@ -1,0 +1,59 @@
+#include "pointwise.h"
+
+#include "python/field.h"
+
+namespace picp::python {
+namespace {
+
+template <class T>
+Affine<T> affine_of(const Tensor<T, 2>& weight, const Tensor<T, 1>& bias, Index outputs, Index inputs) {
+  require_weight(weight, outputs, inputs);
+  return {weight.data(), bias_of(bias, outputs)};
+}
+
+using Weight = Tensor<const float, 2>;
+using Bias = Tensor<const float, 1>;
+
+Mlp mlp_of(Weight w1, Bias b1, Weight w2, Bias b2, Index inputs, Index outputs) {
+  const Index hidden = b1.size();
+  require(hidden > 0, "the hidden layer is empty");
+  return {hidden, affine_of(w1, b1, hidden, inputs), affine_of(w2, b2, outputs, hidden)};
+}
+
+void bind_linear(Grid<const float> x, Matrix weight, std::optional<Bias> bias, Grid<float> out, int threads) {
+  const auto from = field_of(x);
+  const auto to = field_like(out, x);
+  linear(x.shape(0), from, weight_of(weight, to.channels, from.channels),
+         bias ? bias_of(*bias, to.channels) : nullptr, to, threads);
+}
+
+void bind_linear_gradients(Grid<const float> g, Grid<const float> x, Tensor<float, 2> weight, Tensor<float, 1> bias,
+                           int threads) {
+  const auto inputs = field_of(x), upstream = field_like(g, x);
+  linear_gradients(x.shape(0), upstream, inputs, affine_of(weight, bias, upstream.channels, inputs.channels), threads);
+}
+
+void bind_mlp(Grid<const float> x, Weight w1, Bias b1, Weight w2, Bias b2, Grid<float> out, int threads) {
+  const auto from = field_of(x);
+  const auto to = field_like(out, x);
+  mlp(x.shape(0), from, mlp_of(w1, b1, w2, b2, from.channels, to.channels), to, threads);
+}
+
+void bind_mlp_backward(Grid<const float> g, Grid<const float> x, Weight w1, Bias b1, Weight w2, Bias b2,
+                       std::optional<Grid<float>> dx, Tensor<float, 2> dw1, Tensor<float, 1> db1,
+                       Tensor<float, 2> dw2, Tensor<float, 1> db2, int threads) {
+  const auto inputs = field_of(x), upstream = field_like(g, x);
+  const Mlp layers = mlp_of(w1, b1, w2, b2, inputs.channels, upstream.channels);
+  mlp_backward(x.shape(0), upstream, inputs, layers, twin_of(dx, x), affine_of(dw1, db1, layers.hidden, inputs.channels),
+               affine_of(dw2, db2, upstream.channels, layers.hidden), threads);
+}
+
+const Bindings bindings{[](nb::module_& module) {
+  module.def("linear", &bind_linear, WithoutGil());
+  module.def("linear_gradients", &bind_linear_gradients, WithoutGil());
+  module.def("mlp", &bind_mlp, WithoutGil());
+  module.def("mlp_backward", &bind_mlp_backward, WithoutGil());
+}};
+
+}  // namespace
+}  // namespace picp::python

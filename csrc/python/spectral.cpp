@@ -1,0 +1,109 @@
+#include "spectral.h"
+
+#include "python/field.h"
+
+namespace picp::python {
+namespace {
+
+using Table = Tensor<const float, 2>;
+
+// The tables of a basis, checked and converted once and kept for many calls.
+class Tables {
+ public:
+  // The last axis has a table for each direction, with rows padded by at least a vector.
+  Tables(std::vector<Table> leading, std::vector<std::vector<std::int32_t>> slots, Table analysis, Table synthesis)
+      : leading_(std::move(leading)), slots_(std::move(slots)), analysis_(analysis), synthesis_(synthesis) {
+    require(leading_.size() <= 2 && slots_.size() == leading_.size(), "a grid has one to three axes");
+    basis_.size = analysis.shape(0), basis_.columns = synthesis.shape(0);
+    require(basis_.columns % 2 == 0 && Index(analysis.shape(1)) >= round_up(basis_.columns, lanes) &&
+                Index(synthesis.shape(1)) >= basis_.size + lanes,
+            "the last axis's tables are not padded");
+    if (leading_.size() > 0) basis_.inner = axis(leading_.size() - 1);
+    if (leading_.size() > 1) basis_.outer = axis(0);
+  }
+
+  Basis for_analysis() const { return with(analysis_); }
+  Basis for_synthesis() const { return with(synthesis_); }
+
+ private:
+  LeadingAxis axis(std::size_t index) const {
+    const auto& slots = slots_[index];
+    const Index modes = std::ranges::count_if(slots, [](int slot) { return slot >= 0; });
+    require(slots.size() % 2 == 1 && slots.size() == leading_[index].shape(0) && std::ranges::max(slots) == modes - 1,
+            "an axis's slots do not fit its table");
+    return {Index(leading_[index].shape(1)), Index(slots.size() / 2), modes, leading_[index].data(), slots.data()};
+  }
+
+  Basis with(const Table& table) const {
+    Basis basis = basis_;
+    basis.last = {table.data(), Index(table.shape(1))};
+    return basis;
+  }
+
+  std::vector<Table> leading_;
+  std::vector<std::vector<std::int32_t>> slots_;
+  Table analysis_, synthesis_;
+  Basis basis_{};
+};
+
+template <class Points, class Modes>
+void require_pair(const Basis& basis, const Grid<Points>& field, const Grid<Modes>& spectrum) {
+  require(field_of(field).points == basis.points() && field_of(spectrum).points == basis.spectrum_floats() &&
+              field.shape(0) == spectrum.shape(0) && field.shape(1) == spectrum.shape(1),
+          "the field or the spectrum does not fit the basis");
+}
+
+const Tables& tables_in(const nb::capsule& capsule) { return *static_cast<const Tables*>(capsule.data("tables")); }
+
+nb::capsule bind_tables(std::vector<Table> leading, std::vector<std::vector<std::int32_t>> slots, Table analysis,
+                        Table synthesis, int /* threads */) {
+  return {new Tables(std::move(leading), std::move(slots), analysis, synthesis), "tables",
+          [](void* tables) noexcept { delete static_cast<Tables*>(tables); }};
+}
+
+void bind_analyze(nb::capsule tables, Grid<const float> x, std::optional<Grid<const float>> gate,
+                  std::optional<Grid<float>> gated, Grid<float> spectrum, int threads) {
+  const Basis basis = tables_in(tables).for_analysis();
+  require_pair(basis, x, spectrum);
+  require(gate.has_value() == gated.has_value(), "a gate needs a place for its result");
+  const nb::gil_scoped_release unlocked;
+  analyze(basis, x.shape(0) * x.shape(1), x.data(), twin_of(gate, x).data, twin_of(gated, x).data, spectrum.data(),
+          threads);
+}
+
+void bind_synthesize(nb::capsule tables, Grid<const float> spectrum, Tensor<float, 2> workspace,
+                     std::optional<Grid<const float>> x, std::optional<Matrix> weight,
+                     OptionalTensor<const float, 1> bias, bool gelu, Grid<float> out,
+                     std::optional<Grid<float>> slope, int threads) {
+  const Basis basis = tables_in(tables).for_synthesis();
+  require_pair(basis, out, spectrum);
+  const Index samples = out.shape(0), channels = out.shape(1);
+  require(Index(workspace.shape(0)) == samples * basis.outer.rows() * basis.inner.rows() &&
+              Index(workspace.shape(1)) >= channels * basis.columns && workspace.shape(1) % lanes == 0,
+          "the workspace is too small");
+  require(x.has_value() == weight.has_value(), "a skip has an input and a weight");
+  const Skip skip = x ? Skip{field_like(*x, out), weight_of(*weight, channels, x->shape(1))} : Skip{};
+  const Epilogue finish{bias ? bias_of(*bias, channels) : nullptr, gelu, field_of(out), twin_of(slope, out)};
+  const nb::gil_scoped_release unlocked;
+  synthesize(basis, samples, spectrum.data(), {workspace.data(), Index(workspace.shape(1))}, skip, finish, threads);
+}
+
+void bind_mix(Grid<const float> a, bool a_adjoint, Grid<const float> b, bool b_adjoint, Grid<float> out, int threads) {
+  const Index floats = field_of(out).points;
+  require(floats % 2 == 0 && field_of(a).points == floats && field_of(b).points == floats &&
+              a.shape(!a_adjoint) == b.shape(b_adjoint) && out.shape(0) == a.shape(a_adjoint) &&
+              out.shape(1) == b.shape(!b_adjoint),
+          "the spectra do not fit together");
+  mix({a.data(), Index(a.shape(0)), Index(a.shape(1)), a_adjoint},
+      {b.data(), Index(b.shape(0)), Index(b.shape(1)), b_adjoint}, floats, out.data(), threads);
+}
+
+const Bindings bindings{[](nb::module_& module) {
+  module.def("tables", &bind_tables);
+  module.def("analyze", &bind_analyze);
+  module.def("synthesize", &bind_synthesize);
+  module.def("mix", &bind_mix, WithoutGil());
+}};
+
+}  // namespace
+}  // namespace picp::python

@@ -1,0 +1,62 @@
+// The spectral layer: a truncated Fourier transform, a product per mode, and the transform's adjoint.
+//
+// Only the kept modes are computed, as one real matrix product per axis. The last axis goes between
+// points and complex numbers. A leading axis goes between points and the sums against cos(k t) and
+// sin(k t), which serve both +k and -k, so it takes half the work of a complex product.
+//
+// A spectrum is (samples, channels, *modes) of interleaved real and imaginary parts.
+#pragma once
+
+#include "tile.h"
+
+namespace picp {
+
+// A leading axis. The default stands in for an axis that the grid does not have.
+struct LeadingAxis {
+  static constexpr float one = 1;
+  static constexpr std::int32_t first_slot = 0;
+
+  Index size = 1, highest = 0, modes = 1;
+  const float* table = &one;                // (rows, size): cos for k = 0..highest, then sin for k = 1..highest
+  const std::int32_t* slots = &first_slot;  // where the spectrum keeps k = -highest..highest; -1 if nowhere
+
+  Index rows() const { return 2 * highest + 1; }
+  bool trivial() const { return size == 1 && highest == 0; }
+};
+
+struct Basis {
+  LeadingAxis outer, inner;
+  Index size, columns;     // of the last axis: its points, and twice its modes
+  Rows<const float> last;  // its table: (size, columns) for analysis, (columns, size) for synthesis
+
+  Index points() const { return outer.size * inner.size * size; }
+  Index spectrum_floats() const { return outer.modes * inner.modes * columns; }
+  bool one_dimensional() const { return outer.trivial() && inner.trivial(); }
+};
+
+// The spectrum of each of `planes` scalar fields. Given a gate, that of x * gate, which is kept in `gated`.
+void analyze(const Basis& basis, Index planes, const float* x, const float* gate, float* gated, float* spectrum,
+             int threads);
+
+// The 1x1 convolution that runs beside the spectral one. x may be absent.
+struct Skip {
+  Field<const float> x;
+  Strided weight;
+};
+
+// finish(adjoint of analyze(spectrum) + skip), written once.
+// The workspace has samples * outer.rows() * inner.rows() rows, of channels * columns floats and a vector more.
+void synthesize(const Basis& basis, Index samples, const float* spectrum, Rows<float> workspace, Skip skip,
+                Epilogue finish, int threads);
+
+// A matrix of complex vectors, one lane pair per mode, or the conjugate transpose of one.
+struct ModeMatrix {
+  const float* data;
+  Index rows, columns;  // as stored
+  bool adjoint;
+};
+
+// out = a b for each mode. `floats` is twice the number of modes.
+void mix(ModeMatrix a, ModeMatrix b, Index floats, float* out, int threads);
+
+}  // namespace picp

@@ -1,0 +1,96 @@
+// Modes to points, with the rest of the block. The last axis goes last, for all channels of a line
+// at once, so that the 1x1 convolution, the bias and GELU join it before anything is written.
+#include "butterfly.h"
+
+namespace picp {
+namespace {
+
+// Rearranges spectra as (samples, outer rows, inner rows, channels * columns) sums against cos and
+// sin. With the channels inside, each leading axis is one wide product that wastes no lanes.
+void spread_modes(const Basis& basis, Index samples, Index channels, const float* spectrum, Rows<float> sums,
+                  Worker worker) {
+  const auto& [outer, inner, size, columns, table] = basis;
+  const Index per_sample = (outer.highest + 1) * (inner.highest + 1);
+  const auto [first, last] = worker.share(samples * per_sample);
+  for (Index item = first; item < last; ++item) {
+    const Index sample = item / per_sample, j = item % per_sample / (inner.highest + 1), k = item % (inner.highest + 1);
+    for (Index channel = 0; channel < channels; ++channel) {
+      const Rows<const float> from{spectrum + (sample * channels + channel) * basis.spectrum_floats(), columns};
+      const Rows<float> to = sums.from(sample * outer.rows() * inner.rows(), channel * columns);
+      butterfly<to_sums>({from, inner.modes, mode_rows(outer, j), mode_rows(inner, k)},
+                         {to, inner.rows(), sum_rows(outer, j), sum_rows(inner, k)}, columns);
+    }
+  }
+}
+
+// Evaluates a leading axis at its points as a thread walks along it, a few points at a time.
+class AxisWalk {
+ public:
+  AxisWalk(const LeadingAxis& axis, Index pitch, Scratch<float>& scratch)
+      : axis_(axis), values_{axis.trivial() ? nullptr : scratch.reserve(stride * pitch), pitch} {}
+
+  // The row at `position`, which counts points along this axis and all that enclose it, and never
+  // decreases. sums(position / size) gives the rows that the axis is evaluated from.
+  template <class Sums>
+  const float* at(Index position, Sums&& sums) {
+    if (axis_.trivial()) return sums(position);
+    if (position >= end_) {
+      const Index point = position % axis_.size, count = std::min(stride, axis_.size - point);
+      matmul(count, values_.pitch, axis_.rows(), {axis_.table + point, 1, axis_.size},
+             {sums(position / axis_.size), values_.pitch}, values_);
+      start_ = position, end_ = position + count;
+    }
+    return values_[position - start_];
+  }
+
+ private:
+  static constexpr Index stride = 12;
+  const LeadingAxis& axis_;
+  Rows<float> values_;
+  Index start_ = 0, end_ = 0;
+};
+
+}  // namespace
+
+void synthesize(const Basis& basis, Index samples, const float* spectrum, Rows<float> workspace, Skip skip,
+                Epilogue finish, int threads) {
+  const auto& [outer, inner, size, columns, table] = basis;
+  const Index channels = finish.out.channels, points = basis.points();
+  threads = threads_for(threads, double(samples) * channels * points * (columns + skip.x.channels));
+
+  Rows<const float> sums{spectrum, channels * columns};
+  if (!basis.one_dimensional()) {
+    parallel(threads, [&](Worker worker) { spread_modes(basis, samples, channels, spectrum, workspace, worker); });
+    sums = workspace;
+  }
+
+  const bool bare = !skip.x && !finish.bias && !finish.gelu;
+  const Index whole_lines = size <= tile_points ? tile_points / size * size : tile_points;
+  parallel(threads, [&](Worker worker) {
+    [[maybe_unused]] const FlushDenormals flush;
+    static thread_local Scratch<float> outer_scratch, inner_scratch;
+    AxisWalk outer_walk(basis.outer, basis.inner.rows() * sums.pitch, outer_scratch);
+    AxisWalk inner_walk(basis.inner, sums.pitch, inner_scratch);
+    const auto sample_sums = [&](Index sample) { return sums[sample * basis.outer.rows() * basis.inner.rows()]; };
+    const auto slice_sums = [&](Index slice) { return outer_walk.at(slice, sample_sums); };
+    const auto [inputs, partial] = reserve_tiles(skip.x.channels, channels);
+
+    for_each_tile(worker, samples, points, whole_lines, [&](Tile tile) {
+      const Rows<float> out = bare ? finish.out[tile] : partial;
+      for (Index done = 0; done < tile.length;) {
+        const Index position = tile.sample * points + tile.start + done, point = position % basis.size;
+        const Index length = std::min(basis.size - point, tile.length - done);
+        const float* modes = inner_walk.at(position / basis.size, slice_sums);
+        matmul(channels, length, basis.columns, {modes, basis.columns, 1}, basis.last.from(0, point), out.from(0, done));
+        done += length;
+      }
+      if (skip.x) {
+        gather(skip.x, tile, inputs);
+        matmul(channels, tile.length, skip.x.channels, skip.weight, inputs, out, Write::add);
+      }
+      if (!bare) finish(out, tile);
+    });
+  });
+}
+
+}  // namespace picp

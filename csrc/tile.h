@@ -1,0 +1,83 @@
+// Kernels that mix channels work on tiles: a run of points of one sample, with all its channels,
+// copied to scratch rows that stay in cache whatever the field's strides are.
+#pragma once
+
+#include "gelu.h"
+#include "matmul.h"
+#include "parallel.h"
+
+namespace picp {
+
+constexpr Index tile_points = 256;
+constexpr Index tile_pitch = scratch_pitch(tile_points);
+static_assert(tile_points % batch_lanes == 0);
+
+struct Tile {
+  Index sample, start, length;
+};
+
+// A contiguous (samples, channels, points) tensor. Null stands for an absent one.
+template <class T>
+struct Field {
+  T* data = nullptr;
+  Index channels = 0, points = 0;
+
+  explicit operator bool() const { return data; }
+  Rows<T> operator[](Tile tile) const { return {data + tile.sample * channels * points + tile.start, points}; }
+};
+
+// Calls body(tile) for this worker's share of the tiles, in order.
+template <class Body>
+void for_each_tile(Worker worker, Index samples, Index points, Index length, Body&& body) {
+  const Index per_sample = ceil_div(points, length);
+  const auto [first, last] = worker.share(samples * per_sample);
+  for (Index tile = first; tile < last; ++tile) {
+    const Index start = tile % per_sample * length;
+    body(Tile{tile / per_sample, start, std::min(length, points - start)});
+  }
+}
+
+// Rows of scratch for each of several tiles, with the given numbers of channels.
+template <class... Counts>
+std::array<Rows<float>, sizeof...(Counts)> reserve_tiles(Counts... channels) {
+  static thread_local Scratch<float> scratch;
+  float* next = scratch.reserve((channels + ...) * tile_pitch);
+  return {Rows<float>{std::exchange(next, next + channels * tile_pitch), tile_pitch}...};
+}
+
+// Copies a tile to scratch, where each row ends in zeros up to a whole vector.
+inline void gather(Field<const float> field, Tile tile, Rows<float> to) {
+  const Rows<const float> from = field[tile];
+  for (Index channel = 0; channel < field.channels; ++channel)
+    for_each_vector(tile.length, [row = from[channel], copy = to[channel]](Index at, int count) PICP_INLINE_LAMBDA {
+      store(copy + at, load(row + at, count));
+    });
+}
+
+// The last step of a layer: out = sums + bias, through GELU if asked, with GELU's slope if asked.
+struct Epilogue {
+  const float* bias = nullptr;
+  bool gelu = false;
+  Field<float> out, slope;
+
+  void operator()(Rows<const float> sums, Tile tile) const {
+    for (Index channel = 0; channel < out.channels; ++channel) {
+      const float offset = bias ? bias[channel] : 0;
+      const float* row = sums[channel];
+      float* values = out[tile][channel];
+      float* slopes = slope ? slope[tile][channel] : nullptr;
+      for (Index at = 0; at < tile.length; at += batch_lanes) {
+        const Batch z = load_batch(row + at, offset);
+        if (gelu) {
+          const Gelu activation(z);
+          store_batch(values + at, activation.value(), tile.length - at);
+          if (slopes) store_batch(slopes + at, activation.slope(), tile.length - at);
+        } else {
+          store_batch(values + at, z, tile.length - at);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace picp

@@ -1,0 +1,170 @@
+"""What the fused layers share: checks of dtype and device, autocast, registration and autograd."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from picp_fast.ops import dispatch
+
+Gradients = Sequence[Tensor | None]
+
+
+class FusedLayer:
+    """A differentiable op `(x, *parameters, *options) -> y`, where x is `(batch, channels, *grid)`.
+
+    `parameters` and `options` are pieces of its schema. The kernels see contiguous, non-empty tensors and
+    float32 parameters:
+
+    - `forward(x, *parameters, *options, training, backend)` gives y and, in training, `saved` more tensors
+      for the backward pass, of which any may be None;
+    - `fake` takes the same arguments and gives empty tensors of the same shapes;
+    - `backward(g, x, *parameters, *saved, wanted, backend)` gives a gradient for x and each parameter, or
+      None where it is not `wanted`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        parameters: Sequence[str],
+        options: Sequence[str] = (),
+        saved: int = 0,
+        reference: Callable[..., Tensor],
+        forward: Callable[..., Any],
+        fake: Callable[..., Any],
+        backward: Callable[..., Gradients],
+    ) -> None:
+        self._reference, self._backward = reference, backward
+        self._tensors, self._saved = 1 + len(parameters), saved
+        inputs = ["Tensor x", *parameters]
+        extras = [f"Tensor? saved_{index}" for index in range(saved)]
+        results = ", ".join(["Tensor", *["Tensor?"] * saved])
+        self._forward_op = _register(
+            name, [*inputs, *options, "bool training"], f"({results})", forward, fake
+        )
+        self._backward_op = _register(
+            f"{name}_backward",
+            ["Tensor g", *inputs, *extras, "bool[] wanted"],
+            "Tensor[]",
+            self._wanted_gradients,
+            self._fake_gradients,
+        )
+        torch.library.register_autograd(
+            self._forward_op, self._differentiate, setup_context=self._remember, lib=dispatch.LIBRARY
+        )
+
+    def __call__(self, x: Tensor, parameters: Sequence[Tensor | None], *options: Any) -> Tensor:
+        autocast = _autocast_enabled(x)
+        dtype = _result_dtype(x, parameters, autocast)
+        backend = dispatch.choose(x)
+        precise = torch.promote_types(dtype, torch.float32)
+        parameters = [p if p is None else _converted(p, precise) for p in parameters]
+        x = _converted(x, dtype if backend == "triton" else precise)
+        with without_autocast(x):
+            if backend == "reference" or len(x) == 0:
+                return self._reference(x.to(precise), *parameters, *options).to(dtype)
+            training = torch.is_grad_enabled() and any(
+                t is not None and t.requires_grad for t in (x, *parameters)
+            )
+            results = self._forward_op(x, *parameters, *options, training, backend)
+        return _converted(results[0] if self._saved else results, dtype)
+
+    def _remember(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        *ctx.options, ctx.training, ctx.backend = inputs[self._tensors :]
+        saved = output[1:] if self._saved else ()
+        ctx.save_for_backward(*inputs[: self._tensors], *saved)
+        ctx.mark_non_differentiable(*[t for t in saved if t is not None])
+        ctx.set_materialize_grads(False)
+
+    def _differentiate(self, ctx: Any, g: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        needed = ctx.needs_input_grad
+        if g is None:
+            return (None,) * len(needed)
+        wanted, tensors = needed[: self._tensors], ctx.saved_tensors
+        # A graph that was traced for inference saved nothing.
+        if ctx.training and not torch.is_grad_enabled() and not dispatch.transforms_active():
+            gradients = iter(self._backward_op(g, *tensors, wanted, ctx.backend))
+        else:
+            gradients = iter(self._reference_gradients(g, tensors[: self._tensors], ctx.options, wanted))
+        return tuple(next(gradients) if need else None for need in needed)
+
+    def _reference_gradients(
+        self, g: Tensor, inputs: Sequence[Any], options: Sequence[Any], wanted: Sequence[bool]
+    ) -> Sequence[Tensor]:
+        """Gradients that can be differentiated again."""
+        create_graph = torch.is_grad_enabled()
+        with torch.enable_grad(), without_autocast(g):
+            # Aliases make these partial derivatives, although x may itself depend on a parameter.
+            inputs = [t.view_as(t) if want else t for t, want in zip(inputs, wanted, strict=True)]
+            y = self._reference(inputs[0].float(), *inputs[1:], *options).to(g.dtype)
+        chosen = [t for t, want in zip(inputs, wanted, strict=True) if want]
+        return torch.autograd.grad(y, chosen, g, create_graph=create_graph)
+
+    def _wanted_gradients(self, *arguments: Any) -> list[Tensor | None]:
+        return [t for t, want in zip(self._backward(*arguments), arguments[-2], strict=True) if want]
+
+    def _fake_gradients(self, g: Tensor, *arguments: Any) -> list[Tensor]:
+        inputs, wanted = arguments[: self._tensors], arguments[-2]
+        return [t.new_empty(t.shape) for t, want in zip(inputs, wanted, strict=True) if want]
+
+
+def _register(
+    name: str, arguments: Sequence[str], results: str, run: Callable[..., Any], fake: Callable[..., Any]
+) -> Any:
+    def run_contiguous(*values: Any) -> Any:
+        return run(*[v.contiguous() if isinstance(v, Tensor) else v for v in values])
+
+    dispatch.LIBRARY.define(f"{name}({', '.join(arguments)}, str backend) -> {results}")
+    dispatch.LIBRARY.impl(name, run_contiguous, "CompositeExplicitAutograd")
+    op = getattr(torch.ops.picp_fast, name).default
+    torch.library.register_fake(op, fake, lib=dispatch.LIBRARY)
+    return op
+
+
+def _autocast_enabled(x: Tensor) -> bool:
+    return torch._C._is_any_autocast_enabled() and not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    return torch.autocast(x.device.type, enabled=False) if _autocast_enabled(x) else nullcontext()
+
+
+def _converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)  # a call saved is a microsecond saved
+
+
+def _result_dtype(x: Tensor, parameters: Sequence[Tensor | None], autocast: bool) -> torch.dtype:
+    if not x.is_floating_point():
+        raise TypeError(f"expected a floating-point input, got {x.dtype}: convert it with .float()")
+    autocast = autocast and x.dtype != torch.float64
+    for parameter in parameters:
+        if parameter is None:
+            continue
+        if parameter.device != x.device:
+            raise ValueError(f"expected the input on {parameter.device}, like the weights, got {x.device}")
+        if parameter.dtype != x.dtype and not (autocast and parameter.dtype in dispatch.UP_TO_FLOAT32):
+            raise TypeError(f"expected an input of {parameter.dtype}, like the weights, got {x.dtype}")
+    if not autocast:
+        return x.dtype
+    # The C++ kernels compute in float32, so rounding their results would cost both time and accuracy.
+    return torch.get_autocast_dtype("cuda") if x.is_cuda else torch.float32
+
+
+def check_field(x: Tensor, channels: int, axes: int | None = None) -> None:
+    """Raise unless x is `(batch, channels, *grid)`, on a grid with points and, if given, so many axes."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"expected a tensor, got {type(x).__name__}")
+    if x.ndim < 3 or x.shape[1] != channels or (axes is not None and x.ndim != axes + 2) or 0 in x.shape[1:]:
+        grid = "*grid" if axes is None else ", ".join(f"n{axis + 1}" for axis in range(axes))
+        raise ValueError(
+            f"expected an input of shape (batch, {channels}, {grid}), channels first and with at least one "
+            f"point, got {tuple(x.shape)}"
+        )
+
+
+def check_parameter(name: str, parameter: Tensor | None, *shape: int) -> None:
+    if parameter is not None and (parameter.shape != shape or 0 in shape):
+        raise ValueError(f"expected a non-empty {name} of shape {shape}, got {tuple(parameter.shape)}")

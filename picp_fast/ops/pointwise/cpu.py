@@ -1,0 +1,27 @@
+"""The pointwise layers on the C++ kernels."""
+
+from torch import Tensor
+
+from picp_fast.ops import memory, native
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    native.call("linear", x, weight, bias, out)
+
+
+def linear_gradients(g: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    weight, bias = memory.empty((g.shape[1], x.shape[1]), x), memory.empty((g.shape[1],), x)
+    native.call("linear_gradients", g, x, weight, bias)
+    return weight, bias
+
+
+def mlp(x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor, out: Tensor) -> None:
+    native.call("mlp", x, w1, b1, w2, b2, out)
+
+
+def mlp_backward(
+    g: Tensor, x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor, dx: Tensor | None
+) -> list[Tensor]:
+    gradients = [memory.empty(parameter.shape, parameter) for parameter in (w1, b1, w2, b2)]
+    native.call("mlp_backward", g, x, w1, b1, w2, b2, dx, *gradients)
+    return gradients

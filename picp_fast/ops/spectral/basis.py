@@ -1,0 +1,54 @@
+"""Which modes a transform keeps, and its tables."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Basis(NamedTuple):
+    """The truncated transform X[k] = gain(k) · Σ x[n] exp(-2πi k·n / grid), and its adjoint.
+
+    Entry j of the spectrum's axis a holds the frequency `frequencies[a][j]`. The gain is 1, unless the basis is
+    `normalized`: then X holds amplitudes, so the gain is 1 / points, and twice that for a frequency of the
+    last axis that also stands for its mirror image.
+    """
+
+    grid: tuple[int, ...]
+    frequencies: tuple[range, ...]
+    normalized: bool
+
+    def highest(self, axis: int) -> int:
+        return max(abs(self.frequencies[axis][0]), abs(self.frequencies[axis][-1]))
+
+    def slots(self, axis: int) -> list[int]:
+        """Where the spectrum keeps each of the frequencies -highest..highest; -1 if nowhere."""
+        kept, highest = self.frequencies[axis], self.highest(axis)
+        return [kept.index(k) if k in kept else -1 for k in range(-highest, highest + 1)]
+
+    def leading_tables(self, axis: int) -> NDArray[np.float64]:
+        """`(2, highest + 1, size)`: the cosines, then the sines."""
+        return _waves(range(self.highest(axis) + 1), self.grid[axis])
+
+    def last_table(self) -> NDArray[np.float64]:
+        """`(2 · modes, size)`: rows that give a real part and an imaginary part in turn."""
+        kept, size = self.frequencies[-1], self.grid[-1]
+        waves = _waves(kept, size)
+        if self.normalized:
+            waves *= np.where(2 * np.array(kept) % size == 0, 1, 2)[:, None] / math.prod(self.grid)
+        return np.stack([waves[0], -waves[1]], axis=1).reshape(-1, size)
+
+
+def layer_bases(grid: Sequence[int], output_grid: Sequence[int], modes: Sequence[int]) -> tuple[Basis, Basis]:
+    """The bases on each side of a weight with `modes` entries per axis, centred on 0 except on the last."""
+    frequencies = (*[range(-(m // 2), m - m // 2) for m in modes[:-1]], range(modes[-1]))
+    return Basis(tuple(grid), frequencies, True), Basis(tuple(output_grid), frequencies, False)
+
+
+def _waves(frequencies: Sequence[int], size: int) -> NDArray[np.float64]:
+    angles = 2 * np.pi * (np.outer(frequencies, np.arange(size)) % size) / size
+    waves = np.stack([np.cos(angles), np.sin(angles)])
+    # sin(π) must be exactly 0, or gradients that should vanish become noise, which Adam amplifies.
+    return np.where(np.abs(waves) < 1e-15, 0, waves)

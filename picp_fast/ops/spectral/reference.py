@@ -1,0 +1,66 @@
+"""The spectral layer in plain PyTorch, on full FFTs. Spectra here are complex tensors."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from picp_fast.ops.pointwise.reference import add_bias, linear
+from picp_fast.ops.spectral.basis import Basis, layer_bases
+
+
+def spectral_conv(
+    x: Tensor,
+    weight: Tensor,
+    skip: Tensor | None,
+    bias: Tensor | None,
+    output_grid: Sequence[int],
+    gelu: bool,
+) -> Tensor:
+    source, target = layer_bases(x.shape[2:], output_grid, weight.shape[2:-1])
+    if len(x) == 0:  # FFT libraries refuse an empty batch; the sum keeps the result in the graph
+        y = x.new_zeros(0, weight.shape[1], *output_grid) + (x.sum() + weight.sum())
+    else:
+        mixed = torch.einsum("bi...,io...->bo...", analyze(x, source), torch.complex(*weight.unbind(-1)))
+        y = synthesize(mixed, target)
+    y = add_bias(y if skip is None else y + linear(x, skip, None), bias)
+    return functional.gelu(y) if gelu else y
+
+
+def analyze(x: Tensor, basis: Basis) -> Tensor:
+    """The transform that `basis` describes."""
+    spectrum = torch.fft.rfft(x)[..., : len(basis.frequencies[-1])] * _gains(basis, x)
+    for axis in range(-len(basis.grid), -1):
+        spectrum = torch.fft.fft(spectrum, dim=axis).index_select(axis, _bins(basis, axis, x))
+    return spectrum
+
+
+def synthesize(spectrum: Tensor, basis: Basis) -> Tensor:
+    """The adjoint of `analyze`: the real part of Σ gain(k) · X[k] exp(2πi k·n / grid)."""
+    for axis in range(-len(basis.grid), -1):
+        shape = list(spectrum.shape)
+        shape[axis] = basis.grid[axis]
+        spectrum = spectrum.new_zeros(shape).index_copy(axis, _bins(basis, axis, spectrum), spectrum)
+        spectrum = torch.fft.ifft(spectrum, dim=axis, norm="forward")
+    # irfft counts a bin twice unless it is its own mirror image. Those must be real: cuFFT and the
+    # CPU's libraries disagree on what to do otherwise.
+    counts = _counts(basis, spectrum.real)
+    gains = _gains(basis, counts) / counts
+    spectrum = torch.complex(spectrum.real * gains, spectrum.imag * (gains * (counts - 1)))
+    return torch.fft.irfft(spectrum, n=basis.grid[-1], norm="forward")
+
+
+def _bins(basis: Basis, axis: int, like: Tensor) -> Tensor:
+    kept = basis.frequencies[axis]
+    return torch.arange(kept.start, kept.stop, device=like.device) % basis.grid[axis]
+
+
+def _counts(basis: Basis, like: Tensor) -> Tensor:
+    """How many frequencies each one of the last axis stands for."""
+    return 1 + (2 * _bins(basis, -1, like) % basis.grid[-1] != 0).to(like.dtype)
+
+
+def _gains(basis: Basis, like: Tensor) -> Tensor | float:
+    return _counts(basis, like) / math.prod(basis.grid) if basis.normalized else 1.0
