@@ -5,17 +5,23 @@ from picp_fast.conformal import ConformalPredictor, Fraction, conformal_quantile
 from picp_fast.nn import FNO, SpectralConv
 from picp_fast.ops import backend
 from picp_fast.physics import Channel, Diffusion, Dirichlet, Neumann
+from picp_fast.training import ChannelsLast, Log, Normalize, Surrogate, train
 
 __all__ = [
     "FNO",
     "Channel",
+    "ChannelsLast",
     "ConformalPredictor",
     "Diffusion",
     "Dirichlet",
     "Fraction",
+    "Log",
     "Neumann",
+    "Normalize",
     "SpectralConv",
+    "Surrogate",
     "backend",
     "conformal_quantile",
     "ops",
+    "train",
 ]

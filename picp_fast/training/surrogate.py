@@ -1,0 +1,114 @@
+"""A model together with its transforms, and the file that stores them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from picp_fast.files import Format, PathLike, tensors_of
+from picp_fast.nn import FNO
+from picp_fast.training.transforms import Chain, ChannelsLast, Log, Normalize, Transform
+
+FORMAT = Format("picp_fast surrogate", version=1)
+# All that a file can ask us to build.
+STORABLE: dict[str, type[Transform]] = {"ChannelsLast": ChannelsLast, "Log": Log, "Normalize": Normalize}
+
+
+class Surrogate(nn.Module):
+    """Maps physical units to physical units: `outputs.decode(model(inputs.encode(x)))`.
+
+    `inputs` and `outputs` are each a transform or a list, written from the physical side towards the model:
+    `[Log(), Normalize()]` means the same on both. Fields are `(batch, channels, *grid)`, of any real dtype,
+    bool included, and are converted to the model's.
+    """
+
+    def __init__(
+        self,
+        model: Callable[[Tensor], Tensor],
+        inputs: Transform | Sequence[Transform] | None = None,
+        outputs: Transform | Sequence[Transform] | None = None,
+    ) -> None:
+        super().__init__()
+        if not callable(model):
+            raise TypeError(f"expected a callable model, got {type(model).__name__}")
+        self.model = model
+        self.inputs = Chain(inputs)
+        self.outputs = Chain(outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.outputs.decode(self.model(self.inputs.encode(self.convert(x, "x"))))
+
+    def convert(self, fields: Tensor, name: str) -> Tensor:
+        """Checked fields in the model's dtype."""
+        if not isinstance(fields, Tensor) or fields.is_complex():
+            got = fields.dtype if isinstance(fields, Tensor) else type(fields).__name__
+            raise TypeError(f"expected {name} to be a real torch.Tensor, got {got}")
+        if fields.ndim < 3:
+            raise ValueError(f"expected {name} shaped (batch, channels, *grid), got {tuple(fields.shape)}")
+        for parameter in self.parameters():
+            if parameter.is_floating_point():
+                return fields.to(parameter.dtype)
+        return fields if fields.is_floating_point() else fields.float()
+
+    @torch.no_grad()
+    def fit_transforms(self, x: Tensor, y: Tensor) -> Self:
+        """Fit the transforms that have no statistics yet to these training fields. `pf.train` calls this."""
+        self.inputs.fit(self.convert(x, "x"), "x")
+        self.outputs.fit(self.convert(y, "y"), "y")
+        return self
+
+    def save(self, path: PathLike) -> None:
+        """Write the weights, the transforms and a `pf.FNO`'s architecture to a safetensors file."""
+        header = {
+            "fno": self.model.config if type(self.model) is FNO else None,
+            "inputs": [_describe(step) for step in self.inputs],
+            "outputs": [_describe(step) for step in self.outputs],
+        }
+        FORMAT.write(path, tensors_of(self), header)
+
+    @classmethod
+    def load(cls, path: PathLike, model: nn.Module | None = None) -> Self:
+        """The saved surrogate, in eval mode. A `pf.FNO` is rebuilt, on the CPU. Any other architecture is
+        code, which a file does not hold: pass it as `model`, and it receives the weights.
+        """
+        tensors, header = FORMAT.read(path)
+        if model is None and header.get("fno") is None:
+            raise ValueError(f"{path} does not hold a pf.FNO: build the model, and pass it as `model`")
+        try:
+            inputs, outputs = ([_build(**step) for step in header[side]] for side in ("inputs", "outputs"))
+            # On the meta device, the weights that are about to be replaced cost no memory or random numbers.
+            with torch.device("meta"):
+                network = FNO(**header["fno"]) if model is None else model
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{path} has a damaged header ({error!r})") from error
+        surrogate = cls(network, inputs, outputs)
+        # Checked first, because load_state_dict copies what fits before it raises.
+        stored, expected = shapes(tensors), shapes(tensors_of(surrogate))
+        for name in sorted(stored.keys() | expected.keys()):
+            if stored.get(name) != expected.get(name):
+                raise ValueError(
+                    f"{path} does not fit the model: {name} is {stored.get(name, 'absent')} in the file "
+                    f"and {expected.get(name, 'absent')} in the model"
+                )
+        surrogate.load_state_dict(tensors, strict=False, assign=model is None)
+        return surrogate.to(next(surrogate.parameters(), torch.empty(0)).device).eval()
+
+
+def shapes(state: dict[str, Tensor]) -> dict[str, str]:
+    """The shape of each of a model's tensors. A transform's statistics take any shape."""
+    return {
+        name: str(tuple(tensor.shape)) if name.startswith("model.") else "present"
+        for name, tensor in state.items()
+    }
+
+
+def _describe(step: Transform) -> dict[str, Any]:
+    kind = type(step).__name__
+    if STORABLE.get(kind) is not type(step):
+        raise TypeError(f"only the built-in transforms can be saved, not {kind}: store state_dict() instead")
+    return {"kind": kind, **step.config}
+
+
+def _build(kind: str, **config: Any) -> Transform:
+    return STORABLE[kind](**config)

@@ -1,0 +1,192 @@
+"""Invertible maps between physical fields, `(batch, channels, *grid)`, and what a model works on."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from picp_fast.files import fingerprint
+
+
+def require_finite(fields: Tensor, name: str, advice: str = "") -> None:
+    """Raise an error that names the first field with a NaN or an infinity."""
+    bad = ~fields.isfinite().flatten(1).all(1)
+    if bad.any():
+        index = int(bad.nonzero()[0])
+        value = "NaN" if fields[index].isnan().any() else "an infinity"
+        raise ValueError(f"field {index} of {name} holds {value}{advice}")
+
+
+class Transform(nn.Module):
+    """`encode` leads from physical units towards the model, and `decode` leads back. Neither is trained."""
+
+    def encode(self, fields: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def decode(self, fields: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def fit(self, fields: Tensor) -> None:
+        """Take any statistics that are still missing from these fields."""
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The constructor's arguments, other than tensors."""
+        return {}
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in self.config.items())
+
+
+class Normalize(Transform):
+    """(field - mean) / std, with statistics per channel, or per channel and grid point.
+
+    Give `mean` and `std` as numbers, or shaped `(channels,)` or `(channels, *grid)`, or leave both for
+    training to fit. Statistics per point tie the surrogate to one grid.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self,
+        mean: Tensor | Sequence[float] | float | None = None,
+        std: Tensor | Sequence[float] | float | None = None,
+        *,
+        per_point: bool = False,
+    ) -> None:
+        super().__init__()
+        if (mean is None) != (std is None):
+            raise ValueError("give both mean and std, or neither to have them fitted")
+        given = [torch.as_tensor(() if value is None else value).detach() * 1.0 for value in (mean, std)]
+        for name, value in zip(("mean", "std"), torch.broadcast_tensors(*given), strict=True):
+            self.register_buffer(name, value.contiguous())
+        if not (self.mean.isfinite() & self.std.isfinite() & (self.std > 0)).all():
+            raise ValueError("expected a finite mean and a finite, positive std")
+        self.per_point = per_point or self.mean.ndim > 1
+        self._given = "" if mean is None else f", given={fingerprint(torch.stack([self.mean, self.std]))}"
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + self._given
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return {"per_point": self.per_point}
+
+    def fit(self, fields: Tensor) -> None:
+        if self.mean.numel():
+            return
+        std, mean = torch.std_mean(fields, dim=(0, *range(2, fields.ndim)), correction=0)
+        # What varies by no more than rounding is constant. It borrows a scale that has the channel's units.
+        size = torch.hypot(mean, std)
+        rounding = torch.finfo(fields.dtype).eps * size
+        std = torch.where(std > rounding, std, torch.where(size > 0, size, 1.0))
+        if self.per_point:
+            point_std, mean = torch.std_mean(fields, dim=0, correction=0)
+            std = torch.where(point_std > _spread(rounding, fields), point_std, _spread(std, fields))
+        self.mean, self.std = mean, std
+
+    def encode(self, fields: Tensor) -> Tensor:
+        mean, std = self._statistics(fields)
+        return (fields - mean) / std
+
+    def decode(self, fields: Tensor) -> Tensor:
+        mean, std = self._statistics(fields)
+        return torch.addcmul(mean, fields, std)
+
+    def _statistics(self, fields: Tensor) -> tuple[Tensor, Tensor]:
+        shape = tuple(self.mean.shape)
+        if not self.mean.numel():
+            raise RuntimeError("Normalize has no statistics yet: give them, train, or call fit_transforms")
+        if fields.shape[1 : len(shape) + 1] != shape or (len(shape) > 1 and fields.ndim != len(shape) + 1):
+            expected = ", ".join(map(str, shape if len(shape) > 1 else (*shape, "*grid")))
+            raise ValueError(
+                f"Normalize has statistics for fields shaped (batch, {expected}), got {tuple(fields.shape)}"
+            )
+        return _spread(self.mean, fields), _spread(self.std, fields)
+
+    def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *rest: Any) -> None:
+        # The data decide the statistics' shape, so a fresh transform cannot know it.
+        for name, current in list(self.named_buffers()):
+            if prefix + name in state:
+                setattr(self, name, torch.empty_like(state[prefix + name], device=current.device))
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+class Log(Transform):
+    """The natural logarithm of the listed channels, or of all. Their values must be positive."""
+
+    def __init__(self, channels: Sequence[int] | None = None) -> None:
+        super().__init__()
+        self.channels = None if channels is None else [int(channel) for channel in channels]
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return {"channels": self.channels}
+
+    def encode(self, fields: Tensor) -> Tensor:
+        return self._on_channels(torch.log, fields)
+
+    def decode(self, fields: Tensor) -> Tensor:
+        return self._on_channels(torch.exp, fields)
+
+    def _on_channels(self, function: Callable[[Tensor], Tensor], fields: Tensor) -> Tensor:
+        if self.channels is None:
+            return function(fields)
+        planes = list(fields.unbind(1))
+        for channel in self.channels:
+            if not -len(planes) <= channel < len(planes):
+                raise ValueError(f"Log was given channel {channel}, but the fields have {len(planes)}")
+            planes[channel] = function(fields[:, channel])
+        return torch.stack(planes, 1)
+
+
+class ChannelsLast(Transform):
+    """For a model that works on `(batch, *grid, channels)`. It comes last in a list of transforms."""
+
+    def encode(self, fields: Tensor) -> Tensor:
+        return fields.movedim(1, -1).contiguous()
+
+    def decode(self, fields: Tensor) -> Tensor:
+        return fields.movedim(-1, 1).contiguous()
+
+
+class Chain(nn.ModuleList):
+    """Transforms in the order in which they encode."""
+
+    def __init__(self, transforms: Transform | Sequence[Transform] | None) -> None:
+        steps = list(transforms) if isinstance(transforms, list | tuple | Chain) else [transforms]
+        steps = [] if transforms is None else steps
+        for step in steps:
+            if not isinstance(step, Transform):
+                raise TypeError(f"expected a transform such as pf.Normalize() or pf.Log(), got {step!r}")
+        if any(isinstance(step, ChannelsLast) for step in steps[:-1]):
+            raise ValueError("ChannelsLast must come last: the other transforms expect channels first")
+        super().__init__(cast(list[Transform], steps))
+
+    def __iter__(self) -> Iterator[Transform]:
+        return cast(Iterator[Transform], super().__iter__())
+
+    def encode(self, fields: Tensor) -> Tensor:
+        for step in self:
+            fields = step.encode(fields)
+        return fields
+
+    def decode(self, fields: Tensor) -> Tensor:
+        for step in reversed(list(self)):
+            fields = step.decode(fields)
+        return fields
+
+    def fit(self, fields: Tensor, name: str) -> None:
+        require_finite(fields, name)
+        for step in self:
+            step.fit(fields)
+            fields = step.encode(fields)
+            advice = ": a logarithm needs positive values" if isinstance(step, Log) else ""
+            require_finite(fields, name, f" after {type(step).__name__}{advice}")
+
+
+def _spread(statistic: Tensor, fields: Tensor) -> Tensor:
+    """A statistic that leads with the channel axis, shaped to broadcast against the fields."""
+    return statistic.reshape(*statistic.shape, *[1] * (fields.ndim - 1 - statistic.ndim))
