@@ -1,0 +1,147 @@
+"""The whole job on a built-in scenario: generate, train, calibrate, evaluate and draw."""
+
+import json
+import math
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from picp_fast.conformal import ConformalPredictor
+from picp_fast.conformal.ranks import exact_alphas
+from picp_fast.files import write_atomically
+from picp_fast.nn import FNO
+from picp_fast.progress import progress_bar
+from picp_fast.scenarios import Scenario
+from picp_fast.training import Log, Normalize, Surrogate, relative_l2, train
+from picp_fast.training.loop import seeded
+
+METRICS_VERSION = 1
+METHODS = ("standard", "picp")
+REPORTED = ("coverage", "coverage_error", "mean_width", "width_cv", "interval_score")
+Fields = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The defaults are the paper's."""
+
+    modes: int = 12
+    width: int = 32
+    epochs: int = 200
+    batch_size: int = 20
+    learning_rate: float = 1e-3
+    training_fields: int = 1000
+    calibration_fields: int = 200
+    test_fields: int = 300
+    resolution: int | None = None
+    alpha: float = 0.1
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        # Now, and not after the training.
+        if exact_alphas(self.alpha)[0] * (self.calibration_fields + 1) < 1:
+            raise ValueError(
+                f"alpha={self.alpha} gives infinite bands with {self.calibration_fields} calibration fields: "
+                f"expected at least 1/{self.calibration_fields + 1}"
+            )
+
+
+PRESETS = {
+    "quick": Settings(epochs=20, learning_rate=5e-3),
+    "paper": Settings(),
+}
+
+
+def run(scenario: Scenario, settings: Settings, out: Path, device: torch.device) -> dict[str, Any]:
+    """Fill the folder `out`, resuming from the checkpoint there, and give the content of metrics.json."""
+    out.mkdir(parents=True, exist_ok=True)
+    training, calibration, test = _generate(scenario, settings)
+    surrogate = _train(scenario, settings, training, out / "checkpoint.safetensors", device)
+    surrogate.save(out / "model.safetensors")
+
+    x, y = (fields.to(device) for fields in test)
+    with torch.no_grad():
+        errors = relative_l2(torch.cat([surrogate(batch) for batch in x.split(settings.batch_size)]), y)
+    predictors = {
+        name: ConformalPredictor(surrogate, scenario.physics, settings.alpha, name).calibrate(*calibration)
+        for name in METHODS
+    }
+    metrics = {
+        "version": METRICS_VERSION,
+        "scenario": scenario.name,
+        "settings": asdict(settings) | {"resolution": y.shape[-1]},
+        "relative_l2": errors.mean().item(),
+        "methods": {name: _evaluate(predictor, x, y) for name, predictor in predictors.items()},
+    }
+    write_atomically(out / "metrics.json", json.dumps(metrics, indent=2, allow_nan=False).encode() + b"\n")
+    write_atomically(out / "bands.png", _draw(scenario, settings, predictors["picp"], x, y, errors))
+    return metrics
+
+
+def _generate(scenario: Scenario, settings: Settings) -> list[Fields]:
+    """Training, calibration and test fields. The last two do not depend on the size of the first."""
+    counts = [settings.test_fields, settings.calibration_fields, settings.training_fields]
+    with progress_bar("generating", sum(counts)) as update:
+        x, y = scenario.generate(
+            sum(counts),
+            resolution=settings.resolution,
+            seed=settings.seed,
+            on_field=lambda: update(advance=1),
+        )
+    return list(zip(x.split(counts), y.split(counts), strict=True))[::-1]
+
+
+def _train(
+    scenario: Scenario, settings: Settings, data: Fields, checkpoint: Path, device: torch.device
+) -> Surrogate:
+    x, y = data
+    with seeded(settings.seed):
+        model = FNO(x.shape[1], y.shape[1], modes=(settings.modes,) * (x.ndim - 2), width=settings.width)
+    return train(
+        Surrogate(model, [Log(), Normalize()] if scenario.log_input else Normalize(), Normalize()),
+        x,
+        y,
+        epochs=settings.epochs,
+        batch_size=settings.batch_size,
+        learning_rate=settings.learning_rate,
+        seed=settings.seed,
+        device=device,
+        checkpoint=checkpoint,
+    )
+
+
+def _evaluate(predictor: ConformalPredictor, x: Tensor, y: Tensor) -> dict[str, float | None]:
+    metrics = predictor.evaluate(x, y)
+    values = {name: getattr(metrics, name) for name in REPORTED}
+    # JSON has no infinity and no NaN.
+    return {name: value if math.isfinite(value) else None for name, value in values.items()}
+
+
+def _draw(
+    scenario: Scenario,
+    settings: Settings,
+    predictor: ConformalPredictor,
+    x: Tensor,
+    y: Tensor,
+    errors: Tensor,
+) -> bytes:
+    from picp_fast import plots
+
+    error, index = errors.median(0)
+    x, y = x[index, None], y[index, None]
+    band = predictor.predict(x)
+    figure = plots.band_figure(
+        x,
+        y,
+        band,
+        scenario.physics(x, band.prediction),
+        title=f"{scenario.name}: the test field with the median error, {error:.2%}. "
+        f"The PI-CP band (α = {settings.alpha:g}) covers {band.covers(y).float().mean():.1%} of it.",
+        input_name=scenario.input_name,
+        output_name=scenario.output_name,
+        log_input=scenario.log_input,
+    )
+    return plots.png(figure)
