@@ -3,10 +3,20 @@
 import math
 import operator
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
+from picp_fast.ops import dispatch
 from picp_fast.ops.select import reference
+
+# A sample brackets the rank by this many standard deviations. A miss costs time, never exactness.
+_MARGIN = 5.0
+# The kernels search once for each rank. Beyond this many, one sort is faster.
+_MOST_RANKS = 64
+# Longer columns outgrow the cache or the registers, and are turned into rows.
+_LONGEST_COLUMN = 2048
 
 
 def kth_value(x: Tensor, k: int | Sequence[int], dim: int | None = None) -> Tensor:
@@ -29,7 +39,11 @@ def kth_value(x: Tensor, k: int | Sequence[int], dim: int | None = None) -> Tens
         raise ValueError("k is empty: expected at least one rank")
 
     x = x.reshape(math.prod(before), length, math.prod(after))
-    out = reference.select(x, ranks)
+    backend = dispatch.choose(x, (torch.float32, torch.float64))
+    if backend == "reference" or len(ranks) > _MOST_RANKS:
+        out = reference.select(x, ranks)
+    else:
+        out = torch.ops.picp_fast.select(x, ranks, backend)
     return out.view((len(ranks), *before, *after) if isinstance(k, Sequence) else (*before, *after))
 
 
@@ -42,3 +56,32 @@ def _checked(rank: int, length: int) -> int:
     if not 1 <= rank <= length:
         raise ValueError(f"k={rank} is out of range: expected 1 <= k <= {length}, the number of values")
     return rank
+
+
+def _select(x: Tensor, ranks: Sequence[int], backend: str) -> Tensor:
+    outer, length, inner = x.shape
+    if length > _LONGEST_COLUMN:
+        x = x.transpose(1, 2).reshape(outer * inner, length, 1)
+    out = dispatch.implementation("select", backend, x).select(x.contiguous(), ranks, _MARGIN)
+    return out.resize_(len(ranks), outer, inner)  # not a view, which autograd would forbid changing
+
+
+def _fake(x: Tensor, ranks: Sequence[int], backend: str) -> Tensor:
+    return x.new_empty(len(ranks), x.shape[0], x.shape[2])
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[0], output)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    """Tied values share the gradient, as in `torch.amax`."""
+    x, out = ctx.saved_tensors
+    chosen = x == out[:, :, None]
+    return (chosen * (grad / chosen.sum(2))[:, :, None]).sum(0), None, None
+
+
+dispatch.LIBRARY.define("select(Tensor x, SymInt[] ranks, str backend) -> Tensor")
+dispatch.LIBRARY.impl("select", _select, "CompositeExplicitAutograd")
+torch.library.register_fake("picp_fast::select", _fake, lib=dispatch.LIBRARY)
+torch.library.register_autograd("picp_fast::select", _backward, setup_context=_save, lib=dispatch.LIBRARY)
