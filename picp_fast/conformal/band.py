@@ -28,8 +28,8 @@ class Band:
 def band_around(prediction: Tensor, q: Tensor, scale: Tensor) -> Band:
     """prediction ± q · scale, rounded outward so that a point whose score equals q is covered."""
     infinity = prediction.new_full((), math.inf)
-    # Up to eight roundings, of half an eps each, lie between the score that was ranked and this product.
-    slack = 1 + 4 * torch.finfo(prediction.dtype).eps
+    # Eight roundings lie between the score that was ranked and this product, a GPU's division among them.
+    slack = 1 + 8 * torch.finfo(prediction.dtype).eps
     radius = q.to(prediction).nextafter(infinity) * slack * scale
     lower, upper = (prediction - radius).nextafter_(-infinity), (prediction + radius).nextafter_(infinity)
     return Band(prediction, prediction, lower, upper)

@@ -35,6 +35,10 @@ class _Predicted(NamedTuple):
     truth: Tensor
     indices: Sequence[int]
 
+    def copy(self) -> "_Predicted":
+        """To keep: a loader, or a model in a CUDA graph, may refill the same tensors."""
+        return _Predicted(self.x.clone(), self.prediction.clone(), self.truth.clone(), self.indices)
+
 
 class ConformalPredictor:
     """Error bands for `model`, any callable from (fields, ...) to (fields, channels, *grid).
@@ -99,7 +103,7 @@ class ConformalPredictor:
             apart, data = split(held, min(self._alphas))
 
         with _inference(self.model):
-            tuned = list(self._run(apart, device)) if apart is not None else []
+            tuned = [batch.copy() for batch in self._run(apart or (), device)]
             scale = self._method.fit(self.physics, self._tuning(tuned) if tuned else None)
             tuning_scores = _scores(scale, tuned) if tuned else None
             scores = _scores(scale, self._run(data, device, tuned[0].truth.shape[1:] if tuned else None))

@@ -8,7 +8,7 @@ from torch import Tensor
 from picp_fast.ops import memory, native
 
 _FEWEST_COLUMNS = 4  # that make good use of a vector's lanes
-_SHORTEST_ROW = 64
+_SHORTEST_ROW = 16
 
 
 def select(x: Tensor, ranks: Sequence[int], margin: float) -> Tensor:

@@ -17,7 +17,7 @@ from picp_fast.ops import launch, memory
 from picp_fast.ops.select.triton_search import key_of, select_in_memory, select_in_registers, value_of
 
 _LONGEST_SLICE_BYTES = 1 << 16
-_TILE_BYTES, _WARP_BYTES = 1 << 15, 1 << 13  # of short slices: for one program, and at most for one warp
+_ROW_VALUES, _COLUMN_VALUES, _SECTOR_BYTES, _WARP_BYTES = 256, 512, 32, 1 << 13
 _SAMPLES, _SAMPLE_WARPS = 8192, 16
 _SIFT_STEPS, _SIFT_WARPS, _SIFTS_PER_MULTIPROCESSOR = 16, 4, 8
 _LONGEST_FINISH, _FINISH_BLOCK, _FINISH_WARPS = 1 << 15, 8192, 16
@@ -42,7 +42,11 @@ def select(x: Tensor, ranks: Sequence[int], margin: float) -> Tensor:
 def _select_short(x: Tensor, rank: int, out: Tensor) -> None:
     _, length, inner = x.shape
     padded = max(triton.next_power_of_2(length), 16)
-    slices = max(_TILE_BYTES // (padded * x.itemsize), 1)
+    # Columns need neighbours to fill a memory sector. Rows are contiguous already.
+    wanted = (
+        _ROW_VALUES // padded if inner == 1 else max(_SECTOR_BYTES // x.itemsize, _COLUMN_VALUES // padded)
+    )
+    slices = max(wanted, 1)
     launch.launch(
         _short_kernel,
         triton.cdiv(len(out), slices),
@@ -106,11 +110,11 @@ def _short_kernel(
     SLICES: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64) * SLICES + tl.arange(0, SLICES)
-    along = tl.arange(0, PADDED).to(tl.int64)[:, None]
-    present = (along < length) & (index < slices)[None, :]
+    along = tl.arange(0, PADDED)[None, :]
+    present = (index < slices)[:, None] & (along < length)
     start = index // inner * length * inner + index % inner
-    values = tl.load(x + start[None, :] + along * inner, present, float("nan"))
-    has_nan = tl.max((present & (values != values)).to(tl.int32), 0) > 0
+    values = tl.load(x + start[:, None] + along.to(tl.int64) * inner, present, float("nan"))
+    has_nan = tl.max((present & (values != values)).to(tl.int32), 1) > 0
     tl.store(out + index, tl.where(has_nan, float("nan"), select_in_registers(values, rank)), index < slices)
 
 
@@ -149,14 +153,14 @@ def _bracket_kernel(
         length, wanted = _conclude(record - RECORD, stride, out + row)
 
     # One value from each stratum, at a random place: fields are periodic.
-    stratum = tl.arange(0, SAMPLES)[:, None]
+    stratum = tl.arange(0, SAMPLES)
     random = tl.randint(0, stratum, n_rounds=4).to(tl.uint32) >> 12
     places = (stratum * length + (random.to(tl.int64) * length >> 20)) // SAMPLES
     sample = tl.load(values + row * stride + places, length > 0, 0)
     share = wanted.to(tl.float32) / tl.maximum(length, 1)
     spread = margin * (tl.sqrt(tl.maximum(SAMPLES * share * (1 - share), 0)) + 1)
     place = SAMPLES * share + tl.where(upper == 1, spread + 1, -spread)
-    end = tl.max(select_in_registers(sample, tl.floor(place)))
+    end = tl.max(select_in_registers(sample[None, :], tl.floor(place)))
     end = tl.where(place < 1, -float("inf"), tl.where(place > SAMPLES, float("inf"), end))
 
     tl.store(record + LOW + upper, key_of(end))
@@ -181,14 +185,15 @@ def _sift_kernel(
 ) -> None:
     """Counts a row against its bracket, and keeps the values inside, in any order.
 
-    A thread holds one column of the tile, so only the columns' totals are scanned across threads.
+    A thread holds one line of the tile, so only the lines' totals are scanned across threads.
+    Triton spreads a scattered store along the first axis; any other layout goes through shared memory.
     """
     row, part = tl.program_id(0).to(tl.int64) // parts, tl.program_id(0).to(tl.int64) % parts
     record = records + (row * levels + level) * RECORD
     length = tl.load(record + LENGTH)
     low = value_of(tl.load(record + LOW), values.dtype.element_ty)
     high = value_of(tl.load(record + HIGH), values.dtype.element_ty)
-    tile = tl.arange(0, STEPS)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
+    tile = tl.arange(0, WIDTH)[:, None] + tl.arange(0, STEPS)[None, :] * WIDTH
     below, over_low = tl.zeros((WIDTH,), tl.int32), tl.zeros((WIDTH,), tl.int32)
     over_high, nans = tl.zeros((WIDTH,), tl.int32), tl.zeros((WIDTH,), tl.int32)
     seen = tl.cast(0, tl.int64)
@@ -197,17 +202,17 @@ def _sift_kernel(
         # The padding is the bracket's lower end, which none of the strict comparisons counts.
         x = tl.load(values + row * stride + start + tile, tile < size, low)
         seen += size
-        below += tl.sum((x < low).to(tl.int32), 0)
-        over_low += tl.sum((x > low).to(tl.int32), 0)
-        over_high += tl.sum((x > high).to(tl.int32), 0)
-        nans += tl.sum((x != x).to(tl.int32), 0)
+        below += tl.sum((x < low).to(tl.int32), 1)
+        over_low += tl.sum((x > low).to(tl.int32), 1)
+        over_high += tl.sum((x > high).to(tl.int32), 1)
+        nans += tl.sum((x != x).to(tl.int32), 1)
         inside = (x > low) & (x < high)
-        columns = tl.sum(inside.to(tl.int32), 0)
-        found = tl.sum(columns)
+        totals = tl.sum(inside.to(tl.int32), 1)
+        found = tl.sum(totals)
         if found > 0:
             offset = tl.atomic_add(record + INSIDE, found, sem="relaxed")
             if offset + found <= capacity:
-                places = (tl.cumsum(columns) - columns - 1)[None, :] + tl.cumsum(inside.to(tl.int32), 0)
+                places = (tl.cumsum(totals) - totals - 1)[:, None] + tl.cumsum(inside.to(tl.int32), 1)
                 tl.store(kept + row * capacity + offset + places, x, inside)
     tl.atomic_add(record + BELOW, tl.sum(below.to(tl.int64)), sem="relaxed")
     tl.atomic_add(record + THROUGH_LOW, seen - tl.sum(over_low.to(tl.int64)), sem="relaxed")

@@ -39,23 +39,23 @@ def _halve(low: tl.tensor, high: tl.tensor, count: tl.tensor, rank: tl.tensor) -
 
 @triton.jit
 def _least(values: tl.tensor) -> tl.tensor:
-    return tl.min(tl.where(values == values, values, float("inf")), 0)
+    return tl.min(tl.where(values == values, values, float("inf")), -1)
 
 
 @triton.jit
 def _greatest(values: tl.tensor, bound: tl.tensor) -> tl.tensor:
-    return tl.max(tl.where(values <= bound, values, -float("inf")), 0)
+    return tl.max(tl.where(values <= bound, values, -float("inf")), -1)
 
 
 @triton.jit
 def select_in_registers(values: tl.tensor, rank: tl.tensor) -> tl.tensor:
-    """The value of this rank in each column of a tile."""
+    """The value of this rank in each line of a tile."""
     low, high = key_of(_least(values)), key_of(_greatest(values, float("inf")))
     while tl.max((low < high).to(tl.int32)) > 0:
         pivot = value_of(_middle(low, high), values.dtype)
         # Counting in floats leaves the integer pipeline, which is half as wide, to the comparisons.
-        low, high = _halve(low, high, tl.sum((values <= pivot[None, :]).to(tl.float32), 0), rank)
-    return _greatest(values, value_of(high, values.dtype)[None, :])
+        low, high = _halve(low, high, tl.sum(tl.where(values <= pivot[:, None], 1.0, 0.0), 1), rank)
+    return _greatest(values, value_of(high, values.dtype)[:, None])
 
 
 @triton.jit
