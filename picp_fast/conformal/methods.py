@@ -2,13 +2,14 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
+from picp_fast.conformal.checks import refuse_fields
 from picp_fast.conformal.guarantees import Guarantee
 from picp_fast.conformal.ranks import Rational
 
@@ -26,6 +27,7 @@ class Tuning:
     x: Tensor
     prediction: Tensor
     truth: Tensor
+    indices: Sequence[int]  # the fields' places in the user's data, for error messages
     alpha: Rational
     guarantee: Guarantee
 
@@ -118,8 +120,9 @@ class PICP:
 
 
 def _narrowest_lam(residual: Tensor, tuning: Tuning) -> tuple[float, ...]:
-    # λ has the units of 1/R, so the candidates are multiples of 1 / mean |R|.
+    refuse_fields(~residual.isfinite(), tuning.indices, "has a NaN or an infinity in its residual")
     residual = residual.expand_as(tuning.prediction)
+    # λ has the units of 1/R, so the candidates are multiples of 1 / mean |R|.
     size = residual.mean([0, *range(2, residual.ndim)], keepdim=True)
     factors = [0.0, *(2.0**power for power in range(-6, 9))]
     candidates = torch.stack([(factor / size).nan_to_num(0.0, posinf=0.0) for factor in factors])

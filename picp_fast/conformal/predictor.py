@@ -118,7 +118,7 @@ class ConformalPredictor:
         level = self._level(alpha)
         with _inference(self.model):
             x = x.to(self._device(None))
-            return self._band(x, self._predict(x, self.calibration.shape), level)
+            return self._band(x, self._predict(x, self.calibration.shape), range(len(x)), level)
 
     def evaluate(
         self,
@@ -133,7 +133,7 @@ class ConformalPredictor:
         level = self._level(alpha)
         with _inference(self.model):
             predicted = self._run(batches(x, y, batch_size), device, self.calibration.shape)
-            bands = ((self._band(b.x, b.prediction, level), b.truth) for b in predicted)
+            bands = ((self._band(b.x, b.prediction, b.indices, level), b.truth) for b in predicted)
             return measure(bands, float(self._alphas[level]), self.calibration.fields)
 
     def _level(self, alpha: float | None) -> int:
@@ -180,13 +180,24 @@ class ConformalPredictor:
             yield _Predicted(x, prediction, truth, indices)
 
     def _tuning(self, tuned: Sequence[_Predicted]) -> Tuning:
-        x, prediction, truth, _ = zip(*tuned, strict=True)
-        return Tuning(torch.cat(x), torch.cat(prediction), torch.cat(truth), self._alphas[0], self._guarantee)
+        x, prediction, truth, parts = zip(*tuned, strict=True)
+        indices = [index for part in parts for index in part]
+        return Tuning(
+            torch.cat(x), torch.cat(prediction), torch.cat(truth), indices, self._alphas[0], self._guarantee
+        )
 
-    def _band(self, x: Tensor, prediction: Tensor, level: int) -> Band:
+    def _band(self, x: Tensor, prediction: Tensor, indices: Sequence[int], level: int) -> Band:
         q = self.calibration.q[level]
         q = q.view(*q.shape, *[1] * (prediction.ndim - 1 - q.ndim))
-        return band_around(prediction, q, self.calibration.scale(x, prediction))
+        return band_around(prediction, q, _positive(self.calibration.scale, x, prediction, indices))
+
+
+def _positive(scale: Scale, x: Tensor, prediction: Tensor, indices: Sequence[int]) -> Tensor:
+    size = scale(x, prediction)
+    if size.numel() and not size.min() > 0:
+        problem = "has a scale that is NaN or not positive: check its prediction, and its residual or σ"
+        refuse_fields(~(size > 0).expand_as(prediction), indices, problem)
+    return size
 
 
 def _scores(scale: Scale, data: Iterable[_Predicted]) -> Tensor:
@@ -195,12 +206,7 @@ def _scores(scale: Scale, data: Iterable[_Predicted]) -> Tensor:
     for x, prediction, truth, indices in data:
         scores = scale.fused_score(x, prediction, truth) if isinstance(scale, ResidualScale) else None
         if scores is None:
-            size = scale(x, prediction)
-            if not size.min() > 0:
-                refuse_fields(
-                    ~(size > 0).expand_as(truth), indices, "has a scale that is NaN or not positive"
-                )
-            scores = (truth - prediction).abs_().div_(size)
+            scores = (truth - prediction).abs_().div_(_positive(scale, x, prediction, indices))
         if scores.sum().isnan():
             refuse_fields(scores.isnan(), indices, "has a NaN score: check its residual")
         parts.append(scores.transpose(0, 1))

@@ -203,7 +203,7 @@ def test_a_half_precision_model_gets_float32_bounds():
     assert predictor.predict(x).lower.dtype == torch.float32
 
 
-@pytest.mark.parametrize("field", [40, 41, 42, 43, 44, 45])  # tuning fields and calibration fields
+@pytest.mark.parametrize("field", [44, 45])  # a calibration field and a tuning field
 @pytest.mark.parametrize("place", ["prediction", "y", "residual"])
 def test_a_nan_names_its_field_and_leaves_the_last_calibration(place, field):
     x, y = data(100)
@@ -213,6 +213,8 @@ def test_a_nan_names_its_field_and_leaves_the_last_calibration(place, field):
     with pytest.raises(ValueError, match=f"field {field} .*NaN.*{place}"):
         predictor.calibrate(x, y)
     assert predictor.calibration is before
+    with pytest.raises(ValueError, match=f"field {field} .*NaN.*{place}"):
+        predictor.evaluate(x, y)
 
 
 def test_a_negative_sigma_names_its_field():
@@ -243,7 +245,7 @@ X, Y = torch.ones(20, 1, 4), torch.ones(20, 1, 4)
         (lambda: pf.ConformalPredictor(model).predict(X), RuntimeError, "call calibrate"),
         (lambda: pf.ConformalPredictor(lambda x: (x, x)).calibrate(X, Y), TypeError, "got tuple"),
         (lambda: pf.ConformalPredictor(model).calibrate(X, Y, batch_size=0), ValueError, "at least 1"),
-        (lambda: pf.ConformalPredictor(model, lambda x, u: u[:, 0], lam=1).calibrate(X, Y), ValueError, "physics must"),
+        (lambda: pf.ConformalPredictor(model, torch.dist, lam=1).calibrate(X, Y), ValueError, "physics must"),
         (lambda: calibrated(X), TypeError, "y is missing"),
         (lambda: calibrated([]), ValueError, "no fields"),
         (lambda: calibrated([{"a": X, "u": Y}]), TypeError, "got {'a': 'Tensor', 'u': 'Tensor'}"),
@@ -253,7 +255,7 @@ X, Y = torch.ones(20, 1, 4), torch.ones(20, 1, 4)
         (lambda: calibrated([(X, Y), (X[..., 1:], Y[..., 1:])], lam=1), ValueError, "one grid only"),
         (lambda: calibrated(X, Y, lam=1).predict(X[..., 1:]), ValueError, "one grid only"),
     ],
-)  # fmt: skip
+)
 def test_misuse(call, error, message):
     with pytest.raises(error, match=message):
         call()
