@@ -87,7 +87,8 @@ struct Row {
       Index count = 0;
       for (; first < last; first += chunk) {
         Key part = 0;
-        for (Index i = first, end = std::min(first + chunk, last); i < end; ++i) part += key_of(values[i]) <= pivot;
+        for (Index i = first, end = std::min(first + chunk, last); i < end; ++i)
+          part += key_of(values[i]) <= pivot;
         count += part;
       }
       return count;
@@ -106,7 +107,9 @@ struct Row {
       }
       return std::pair{least, greatest};
     };
-    auto merge = [](auto a, auto b) { return std::pair{lesser(a.first, b.first), greater(a.second, b.second)}; };
+    auto merge = [](auto a, auto b) {
+      return std::pair{lesser(a.first, b.first), greater(a.second, b.second)};
+    };
     return reduce(std::pair{highest<Key>, lowest<Key>}, partial, merge);
   }
 
@@ -133,7 +136,8 @@ std::pair<T, T> bracket(Row<T> row, Index rank, Index samples, double margin) {
   const double spread = margin * (std::sqrt(std::max(expected * (1 - expected / samples), 0.0)) + 1);
   auto of_rank = [&](double rank) {
     constexpr T infinity = std::numeric_limits<T>::infinity();
-    return rank < 1 ? -infinity : rank > samples ? infinity : Row<T>{sample, samples, 1}.radix_select(Index(rank));
+    if (rank < 1) return -infinity;
+    return rank > samples ? infinity : Row<T>{sample, samples, 1}.radix_select(Index(rank));
   };
   return {of_rank(expected - spread), of_rank(expected + spread + 1)};
 }
@@ -193,7 +197,7 @@ T select(Row<T> row, Index rank, double margin) {
   static thread_local Scratch<T> scratch[2];
   for (int level = 0; row.length > longest_unsampled; ++level) {
     const Index samples = std::max<Index>(1024, std::pow(row.length, 2. / 3) / 8);
-    const Index capacity = 8 * row.length / std::sqrt(samples);  // a margin of 5 keeps at most about 5/8 of it
+    const Index capacity = 8 * row.length / std::sqrt(samples);  // a margin of 5 fills up to 5/8 of it
     const std::span kept(scratch[level % 2].reserve(capacity), capacity);
     T low, high;
     std::tie(low, high) = bracket(row, rank, samples, margin);
@@ -221,9 +225,10 @@ void select_rows(const T* x, Index rows, Index length, std::span<const Index> ra
   // Threads take whole rows if there are enough to go round evenly, and otherwise share each row.
   const bool whole_rows = rows >= 4 * threads || threads_for(threads, length) == 1;
   parallel(whole_rows ? threads_for(threads, 4.0 * rows * length) : 1, [&](Worker worker) {
-    for (auto [row, last] = worker.share(rows); row < last; ++row)
-      for (Index i = 0; i < std::ssize(ranks); ++i)
-        out[i * rows + row] = select(Row<T>{x + row * length, length, whole_rows ? 1 : threads}, ranks[i], margin);
+    for (auto [index, last] = worker.share(rows); index < last; ++index) {
+      const Row<T> row{x + index * length, length, whole_rows ? 1 : threads};
+      for (Index i = 0; i < std::ssize(ranks); ++i) out[i * rows + index] = select(row, ranks[i], margin);
+    }
   });
 }
 

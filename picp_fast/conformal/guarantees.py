@@ -102,7 +102,8 @@ def conformal_quantile(
     a sequence of `alpha` adds a leading axis. Too few fields give infinity and a warning.
     """
     alphas, guarantee = exact_alphas(alpha), as_guarantee(guarantee)
-    scores = torch.as_tensor(scores)
+    if not isinstance(scores, Tensor):
+        scores = torch.from_numpy(np.array(scores))
     if scores.ndim == 0 or scores.numel() == 0:
         raise ValueError(f"scores must be (fields, *points) and not empty, got shape {tuple(scores.shape)}")
     if not (scores.is_floating_point() or scores.is_complex()):

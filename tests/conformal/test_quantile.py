@@ -67,6 +67,10 @@ def test_several_levels_and_integer_scores():
     assert q.tolist() == [10, math.inf, 18]
 
 
+def test_python_floats_keep_their_precision():
+    assert pf.conformal_quantile([0.3, 0.1, 0.2], 0.5).item() == 0.2
+
+
 def test_a_long_descending_row():
     n = 2**24 + 1
     rank = math.ceil(Fraction(9, 10) * (n + 1))

@@ -1,10 +1,10 @@
 """Exact order statistics in linear time."""
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,6 +27,8 @@ def kth_value(x: Tensor, k: int | Sequence[int], dim: int | None = None) -> Tens
     """
     if not isinstance(x, Tensor) or x.is_complex():
         raise TypeError(f"x must be a tensor of real numbers, got {getattr(x, 'dtype', type(x).__name__)}")
+    if isinstance(k, np.ndarray | Tensor):
+        k = k.tolist()
     if dim is None:
         # Order does not matter, so a permuted tensor is read as it lies in memory.
         x, dim = (x if x.is_contiguous() else x.permute(x.dim_order())).reshape(-1), 0
@@ -47,15 +49,14 @@ def kth_value(x: Tensor, k: int | Sequence[int], dim: int | None = None) -> Tens
     return out.view((len(ranks), *before, *after) if isinstance(k, Sequence) else (*before, *after))
 
 
-def _checked(rank: int, length: int) -> int:
-    if not isinstance(rank, int):  # NumPy's integers; a plain one stays symbolic under torch.compile
-        try:
-            rank = operator.index(rank)
-        except TypeError:
-            raise TypeError(f"k must be an integer or a list of integers, got {rank!r}") from None
+def _checked(rank: Any, length: int) -> int:
+    if isinstance(rank, np.integer):
+        rank = int(rank)
+    if not isinstance(rank, int | torch.SymInt):
+        raise TypeError(f"k must be an integer or a list of integers, got {rank!r}")
     if not 1 <= rank <= length:
         raise ValueError(f"k={rank} is out of range: expected 1 <= k <= {length}, the number of values")
-    return rank
+    return rank  # type: ignore[return-value]
 
 
 def _select(x: Tensor, ranks: Sequence[int], backend: str) -> Tensor:
