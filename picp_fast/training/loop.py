@@ -60,8 +60,9 @@ def train(
     x, y = _checked_data(surrogate, x, y)
     store = None if checkpoint is None else Checkpoint(checkpoint, surrogate, x, y, asdict(settings))
 
+    device = next(surrogate.parameters()).device if device is None else device
     parameters = list(surrogate.to(device).parameters())
-    x, y = (fields.to(parameters[0].device).contiguous() for fields in (x, y))
+    x, y = (fields.to(device).contiguous() for fields in (x, y))
     # Fused Adam takes no complex weights, which other libraries' FNOs have.
     fused = all(p.is_floating_point() for p in parameters)
     optimizer = torch.optim.Adam(parameters, learning_rate, weight_decay=weight_decay, fused=fused)

@@ -170,7 +170,7 @@ class Chain(nn.ModuleList):
 
     def encode(self, fields: Tensor) -> Tensor:
         for step in self:
-            fields = step.encode(fields)
+            fields = step.encode(fields).to(fields.dtype)  # given statistics may be wider than the model
         return fields
 
     def decode(self, fields: Tensor) -> Tensor:
@@ -189,4 +189,4 @@ class Chain(nn.ModuleList):
 
 def _spread(statistic: Tensor, fields: Tensor) -> Tensor:
     """A statistic that leads with the channel axis, shaped to broadcast against the fields."""
-    return statistic.reshape(*statistic.shape, *[1] * (fields.ndim - 1 - statistic.ndim))
+    return statistic.to(fields.device).reshape(*statistic.shape, *[1] * (fields.ndim - 1 - statistic.ndim))

@@ -33,6 +33,14 @@ def test_fields_take_the_models_dtype(dtype):
     assert torch.equal(surrogate(x.to(dtype)), surrogate(x))
 
 
+@pytest.mark.parametrize("where", ["cpu", "meta"])
+def test_given_statistics_need_not_have_the_models_dtype_or_device(where):
+    statistics = torch.tensor([1.0, 2.0], dtype=torch.float64)
+    surrogate = pf.Surrogate(nn.Conv1d(2, 1, 1, device=where), pf.Normalize(statistics, statistics))
+    out = surrogate(torch.ones(3, 2, 4, device=where))
+    assert (out.dtype, out.device.type) == (torch.float32, where)
+
+
 def test_state_dict_loads_into_unfitted_transforms(data):
     trained, fresh = wrap(nn.Conv2d(2, 1, 1)).fit_transforms(*data), wrap(nn.Conv2d(2, 1, 1))
     fresh.load_state_dict(trained.state_dict())
