@@ -32,9 +32,7 @@ def run(
     out: Annotated[Path, typer.Option(file_okay=False, help="The folder for the results.")],
     preset: Annotated[
         Literal["quick", "paper"],
-        typer.Option(
-            help="quick takes about a minute on two cores; paper has the paper's model and schedule."
-        ),
+        typer.Option(help="quick trains for 15 epochs, under a minute on two cores; paper for 200."),
     ] = "quick",
     seed: Annotated[int, typer.Option(min=0, help="Decides the data, the weights and the shuffling.")] = 0,
     device: Annotated[

@@ -50,7 +50,7 @@ class Settings:
 
 
 PRESETS = {
-    "quick": Settings(epochs=20, learning_rate=5e-3),
+    "quick": Settings(epochs=15, learning_rate=5e-3),
     "paper": Settings(),
 }
 
