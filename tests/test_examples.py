@@ -1,0 +1,48 @@
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from scipy import sparse
+from scipy.sparse.linalg import spsolve
+
+from tests.support import relative_error
+
+ROOT = Path(__file__).parents[1]
+EXAMPLE = ROOT / "examples" / "darcy_files.py"
+
+
+def solve(a):
+    """-div(a grad u) = 50 on points i / n, with u = 0 at i = 0 and at i = n, which is not stored."""
+    n = len(a)
+    a = np.pad(a, (0, 1), mode="edge")
+    difference, identity = sparse.eye(n, n - 1) - sparse.eye(n, n - 1, -1), sparse.eye(n - 1)
+    gradient = sparse.vstack([sparse.kron(difference, identity), sparse.kron(identity, difference)]) * n
+    faces = [2 / (1 / a[1:, 1:-1] + 1 / a[:-1, 1:-1]), 2 / (1 / a[1:-1, 1:] + 1 / a[1:-1, :-1])]
+    matrix = gradient.T @ sparse.diags(np.concatenate([face.ravel() for face in faces])) @ gradient
+    return np.pad(spsolve(matrix.tocsc(), np.full((n - 1) ** 2, 50.0)).reshape(n - 1, n - 1), (1, 0))
+
+
+def test_the_darcy_example_runs_on_files_of_neuraloperators_layout(tmp_path, monkeypatch):
+    x = torch.nn.functional.interpolate(torch.randn(100, 1, 3, 3), size=16, mode="bicubic")[:, 0] > 0
+    y = torch.tensor(np.stack([solve(1.0 + 17 * field.numpy()) for field in x]), dtype=torch.float32)
+    column_major = {
+        name: t.permute(2, 1, 0).contiguous().permute(2, 1, 0) for name, t in (("x", x), ("y", y))
+    }
+    torch.save(column_major, tmp_path / "darcy_train_16.pt")
+    monkeypatch.setattr(sys, "argv", [str(EXAMPLE), str(tmp_path)])
+
+    with pytest.warns(UserWarning, match="too few fields to tune"):
+        names = runpy.run_path(str(EXAMPLE))
+
+    x, y = x[:, None], y[:, None]
+    assert names["physics"](x, y).abs().max() < 0.05  # beside a source of 50
+    assert relative_error(names["surrogate"](x)[names["test"]], y[names["test"]]) < 0.3
+    assert names["metrics"].coverage > 0.75
+
+
+def test_the_docs_show_the_example_as_it_is():
+    code = EXAMPLE.read_text().split('"""\n\n', 1)[1]
+    assert code in (ROOT / "docs" / "darcy-files.md").read_text()
