@@ -1,5 +1,6 @@
 """Steady diffusion, -div(k grad u) = f: heat conduction and Darcy flow."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from picp_fast.ops import diffusion
-from picp_fast.ops.diffusion.stencil import Axis, Weights
+from picp_fast.ops.diffusion.stencil import Axis, Weights, flatten
 from picp_fast.physics.boundaries import (
     Boundary,
     Condition,
@@ -44,6 +45,8 @@ class Diffusion:
     layout: Layout = "cell"
     extent: Extent = 1.0
     face_mean: Literal["harmonic", "arithmetic"] = "harmonic"
+    # By grid, since planning takes longer than a small residual.
+    _stencils: dict[Sequence[int], Sequence[float]] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "coefficient", checked_field("coefficient", self.coefficient))
@@ -71,21 +74,25 @@ class Diffusion:
             )
         if not 0 <= weight < torch.inf:
             raise ValueError(f"weight must be finite and not negative, got {weight}")
-        if truth.dtype != prediction.dtype:
-            prediction, truth = prediction.double(), truth.double()
         return diffusion.score(*self._operands(x, prediction), truth, float(weight))
 
-    def _operands(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor, Tensor | float, Sequence[Axis], bool]:
+    def _operands(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor, Tensor | float, Sequence[float], bool]:
         grid = u.shape[2:]
         k = evaluate("coefficient", self.coefficient, x, u)
         if not isinstance(k, Tensor):
             k = u.new_full(grid, k).expand(u.shape)
-        return u, k, evaluate("source", self.source, x, u), self._axes(grid), self.face_mean == "harmonic"
+        return u, k, evaluate("source", self.source, x, u), self._stencil(grid), self.face_mean == "harmonic"
 
-    def _axes(self, grid: Sequence[int]) -> list[Axis]:
+    def _stencil(self, grid: Sequence[int]) -> Sequence[float]:
+        compiling = torch.compiler.is_compiling()
+        if not compiling and grid in self._stencils:
+            return self._stencils[grid]
         conditions = conditions_per_axis(self.boundary, len(grid))
-        along = lines(grid, self.layout, self.extent)
-        return [_axis(line, *walls) for line, walls in zip(along, conditions, strict=True)]
+        along = lines([operator.index(points) for points in grid], self.layout, self.extent)
+        stencil = flatten([_axis(line, *walls) for line, walls in zip(along, conditions, strict=True)])
+        if not compiling:
+            self._stencils[grid] = stencil
+        return stencil
 
 
 def _axis(line: Line, lower: Condition, upper: Condition) -> Axis:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from picp_fast.ops.diffusion.stencil import Axis, Weights
+from picp_fast.ops.diffusion.stencil import Axis, Weights, unflatten
 
 
-def residual(u: Tensor, k: Tensor, source: Tensor | float, axes: Sequence[Axis], harmonic: bool) -> Tensor:
+def residual(u: Tensor, k: Tensor, source: Tensor | float, stencil: Sequence[float], harmonic: bool) -> Tensor:
     balance, mismatch = torch.zeros_like(u) + source, torch.zeros_like(u)
-    for dim, axis in enumerate(axes, start=-len(axes)):
+    for dim, axis in enumerate(unflatten(stencil), start=2 - u.ndim):
         (u0, u1), (k0, k1) = _sides(u, dim), _sides(k, dim)
         # Not 2 k0 k1 / (k0 + k1): permeabilities in m² are small enough for the product to underflow.
         face = 2 * k0 * (k1 / (k0 + k1)) if harmonic else (k0 + k1) / 2
@@ -20,17 +20,17 @@ def residual(u: Tensor, k: Tensor, source: Tensor | float, axes: Sequence[Axis],
         scale, conductance, ghost, supply = _weights(axis, dim, u)
         term = scale * inflow + conductance * k * (ghost - u) + supply
         balance, mismatch = balance + term, mismatch + torch.where(scale == 0, term, 0)
-    return torch.where(pinned(axes, u), mismatch, balance)
+    return torch.where(pinned(stencil, u), mismatch, balance)
 
 
 def score(residual: Tensor, u: Tensor, truth: Tensor, weight: float) -> Tensor:
     return (truth - u).abs() / (1 + weight * residual.abs())
 
 
-def pinned(axes: Sequence[Axis], u: Tensor) -> Tensor:
+def pinned(stencil: Sequence[float], u: Tensor) -> Tensor:
     """A mask, shaped as the grid, of the points whose value is prescribed."""
     mask = u.new_zeros((), dtype=torch.bool)
-    for dim, axis in enumerate(axes, start=-len(axes)):
+    for dim, axis in enumerate(unflatten(stencil), start=2 - u.ndim):
         mask = mask | (_weights(axis, dim, u)[0] == 0)
     return mask
 

@@ -1,0 +1,221 @@
+#include "diffusion.h"
+
+#include <atomic>
+
+namespace picp::diffusion {
+
+using namespace stencil;
+
+namespace {
+
+constexpr double operations_per_point = 4;
+
+struct Point {
+  Floats u, k;
+};
+
+// Dividing first keeps the product of two permeabilities in m² from underflowing.
+template <bool Harmonic>
+PICP_INLINE Floats face_mean(Floats k, Floats other) {
+  return Harmonic ? (k + k) * (other / (k + other)) : 0.5f * (k + other);
+}
+
+template <bool Harmonic>
+PICP_INLINE Floats face_mean_slope(Floats k, Floats other) {
+  Floats share = other / (k + other);
+  return Harmonic ? (share + share) * share : splat(0.5f);
+}
+
+template <bool Harmonic>
+PICP_INLINE Floats flux(Point lower, Point upper) {
+  return face_mean<Harmonic>(lower.k, upper.k) * (upper.u - lower.u);
+}
+
+template <class T>
+PICP_INLINE Floats wall_term(const Weights<T>& weights, Point p) {
+  return weights.conductance * p.k * (weights.ghost - p.u) + weights.supply;
+}
+
+// Less one, the bits of the positive finite floats are the smallest unsigned integers.
+class PositiveCheck {
+ public:
+  PICP_INLINE void add(Floats k) {
+    Bits bits = Bits(k) - 1;
+    largest_ = bits > largest_ ? bits : largest_;
+  }
+  bool passed() const {
+    for (int lane = 0; lane < lanes; ++lane)
+      if (largest_[lane] >= 0x7f7fffff) return false;
+    return true;
+  }
+
+ private:
+  using Bits = Vector<std::uint32_t>;
+  Bits largest_{};
+};
+
+// Each face's flux is computed once, by the point below it, and handed to the point above: in a register along
+// the row, and in a buffer of one row or one plane along the leading axes.
+template <int Dimensions, bool Harmonic>
+bool residual_share(const Problem problem, Fields source, float uniform_source, Fields truth, float weight,
+                    float* out, Worker worker) {
+  constexpr int skipped = 3 - Dimensions, leading = Dimensions - 1;
+  const auto& axes = problem.grid.axes;
+  const Index width = axes[2].points, pitch = round_up(std::min(width, strip_width), lanes);
+  static thread_local Scratch<float> scratch;
+  float* const buffer = scratch.reserve(pitch * (Dimensions == 3 ? 1 + axes[1].points : 1));
+
+  const Weights<Floats> head = weights_from(axes[2], 0), tail = weights_from(axes[2], (width - 1) / lanes * lanes);
+  const bool pinned_ends = axes[2].first.scale == 0 || axes[2].last.scale == 0;
+  PositiveCheck check;
+
+  Rows(problem.grid).walk(worker, [&](const Row row) PICP_INLINE_LAMBDA {
+    const float *u = row.in(problem.u), *k = row.in(problem.k);
+    const float *f = source.data ? row.in(source) : nullptr, *y = truth.data ? row.in(truth) : nullptr;
+    float* result = out + row.field * problem.grid.points() + row.offset;
+    float* handed[2] = {buffer + (1 + row.at[1]) * pitch, buffer};
+    auto point = [&](auto span, Index offset) PICP_INLINE_LAMBDA {
+      return Point{span.load(u + offset), span.load(k + offset, 1)};
+    };
+
+    bool at_wall = false, pinned = false;
+    const Weights<float>* weights[2];
+    unroll<leading>([&](auto i) PICP_INLINE_LAMBDA {
+      constexpr int a = skipped + i;
+      weights[a] = &axes[a].at(row.at[a]);
+      at_wall |= axes[a].at_wall(row.at[a]), pinned |= weights[a]->scale == 0;
+      if (!row.follows[a])
+        for_each_span(row, width, [&](auto span) PICP_INLINE_LAMBDA {
+          store(handed[a] + (span.x - row.begin), flux<Harmonic>(point(span, -row.before[a]), point(span, 0)));
+        });
+    });
+    Floats previous{};
+    if (Index x = row.begin; x > 0)
+      previous = flux<Harmonic>({splat(u[x - 1]), splat(k[x - 1])}, {splat(u[x]), splat(k[x])});
+
+    auto sweep = [&](auto along_wall) PICP_INLINE_LAMBDA {
+      for_each_span(row, width, [&](auto span) PICP_INLINE_LAMBDA {
+        const Point p = point(span, 0);
+        check.add(p.k);
+
+        // `balance` sums the source and every axis, `mismatch` only the axes that pin the row.
+        Floats balance = f ? span.load(f) : splat(uniform_source), mismatch{};
+        unroll<leading>([&](auto i) PICP_INLINE_LAMBDA {
+          constexpr int a = skipped + i;
+          float* slot = handed[a] + (span.x - row.begin);
+          Floats upper = flux<Harmonic>(p, point(span, row.after[a]));
+          balance += weights[a]->scale * (upper - load(slot));
+          store(slot, upper);
+          if (along_wall) (weights[a]->scale == 0 ? mismatch : balance) += wall_term(*weights[a], p);
+        });
+        if (along_wall && pinned) balance = mismatch;
+
+        Floats upper = flux<Harmonic>(p, {span.right(u, p.u), span.right(k, p.k)});
+        Floats inflow = upper - shift_in(previous, upper), r;
+        previous = upper;
+        if (span.tail || span.x == 0) {
+          const Weights<Floats>& end = span.tail ? tail : head;
+          Floats term = end.scale * inflow + wall_term(end, p);
+          r = along_wall && pinned ? balance : balance + term;
+          if (pinned_ends) r = end.scale == 0 ? mismatch + term : r;
+        } else {
+          r = along_wall && pinned ? balance : balance + axes[2].inner.scale * inflow;
+        }
+        span.store(result, y ? abs(span.load(y) - p.u) / (1 + weight * abs(r)) : r);
+      });
+    };
+    at_wall ? sweep(std::true_type{}) : sweep(std::false_type{});
+  });
+  return check.passed();
+}
+
+// With w = cotangent · scale, a face between points i and j adds k_face (u_j - u_i)(w_i - w_j) to the sum, unless
+// another axis pins them. Each point gathers the derivatives of its own faces and walls.
+template <int Dimensions, bool Harmonic>
+void gradients_share(const Problem problem, Fields cotangent, float* u_gradient, float* k_gradient, Worker worker) {
+  constexpr int skipped = 3 - Dimensions, leading = Dimensions - 1;
+  const auto& axes = problem.grid.axes;
+
+  Rows(problem.grid).walk(worker, [&](const Row row) PICP_INLINE_LAMBDA {
+    const float *u = row.in(problem.u), *k = row.in(problem.k), *c = row.in(cotangent);
+    const Index start = row.field * problem.grid.points() + row.offset;
+    const bool pins[2] = {axes[0].at(row.at[0]).scale == 0, axes[1].at(row.at[1]).scale == 0};
+
+    for_each_span(row, axes[2].points, [&](auto span) PICP_INLINE_LAMBDA {
+      const Point p{span.load(u), span.load(k, 1)};
+      const Floats own = span.load(c);
+      Floats du{}, dk{};
+      auto add_face = [&](Point other, Floats w_rise) PICP_INLINE_LAMBDA {
+        du += face_mean<Harmonic>(p.k, other.k) * w_rise;
+        dk -= face_mean_slope<Harmonic>(p.k, other.k) * (other.u - p.u) * w_rise;
+      };
+      auto add_wall = [&](const auto& weights, Floats counted) PICP_INLINE_LAMBDA {
+        du -= counted * weights.conductance * p.k;
+        dk += counted * weights.conductance * (weights.ghost - p.u);
+      };
+      const Weights<Floats> along = weights_from(axes[2], span.x);
+      auto unless_pinned_end = [&](Floats v) PICP_INLINE_LAMBDA { return along.scale == 0 ? Floats{} : v; };
+
+      unroll<leading>([&](auto i) PICP_INLINE_LAMBDA {
+        constexpr int a = skipped + i;
+        const Weights<float>& weights = axes[a].at(row.at[a]);
+        if (axes[a].at_wall(row.at[a]) && (pins[a] || !pins[1 - a]))
+          add_wall(weights, pins[a] ? own : unless_pinned_end(own));
+        if (pins[1 - a]) return;
+        auto add_neighbour = [&](Index offset, int step) PICP_INLINE_LAMBDA {
+          if (offset == 0) return;
+          Floats w_rise = span.load(c + offset) * axes[a].at(row.at[a] + step).scale - own * weights.scale;
+          add_face({span.load(u + offset), span.load(k + offset, 1)}, unless_pinned_end(w_rise));
+        };
+        add_neighbour(-row.before[a], -1);
+        add_neighbour(row.after[a], 1);
+      });
+
+      if (pins[0] || pins[1]) {
+        add_wall(along, own - unless_pinned_end(own));
+      } else {
+        const Floats w = own * along.scale;
+        add_wall(along, own);
+        add_face({span.left(u, p.u), span.left(k, p.k)},
+                 span.left(c, own) * weights_from(axes[2], span.x - 1).scale - w);
+        add_face({span.right(u, p.u), span.right(k, p.k)},
+                 span.right(c, own) * weights_from(axes[2], span.x + 1).scale - w);
+      }
+      span.store(u_gradient + start, du);
+      if (k_gradient) span.store(k_gradient + start, dk);
+    });
+  });
+}
+
+// Runs body.operator()<Dimensions, Harmonic>(worker) on as many threads as pay.
+template <class Body>
+void specialised(const Problem& problem, int threads, Body&& body) {
+  double points = double(problem.grid.batch) * problem.grid.points();
+  if (points == 0) return;
+  parallel(threads_for(threads, operations_per_point * points), [&](Worker worker) {
+    unroll<3>([&](auto i) {
+      if (problem.grid.dimensions != i + 1) return;
+      problem.harmonic ? body.template operator()<i + 1, true>(worker) : body.template operator()<i + 1, false>(worker);
+    });
+  });
+}
+
+}  // namespace
+
+bool residual(const Problem& problem, Fields source, float uniform_source, Fields truth, float weight, float* out,
+              int threads) {
+  std::atomic<bool> positive = true;
+  specialised(problem, threads, [&]<int Dimensions, bool Harmonic>(Worker worker) {
+    if (!residual_share<Dimensions, Harmonic>(problem, source, uniform_source, truth, weight, out, worker))
+      positive = false;
+  });
+  return positive;
+}
+
+void gradients(const Problem& problem, Fields cotangent, float* u_gradient, float* k_gradient, int threads) {
+  specialised(problem, threads, [&]<int Dimensions, bool Harmonic>(Worker worker) {
+    gradients_share<Dimensions, Harmonic>(problem, cotangent, u_gradient, k_gradient, worker);
+  });
+}
+
+}  // namespace picp::diffusion

@@ -1,0 +1,143 @@
+// Walks a batch of 1D to 3D grids row by row, with each point's neighbours and the weights of the walls.
+// A neighbour beyond a wall is the point itself, so every difference across a wall vanishes unasked.
+#pragma once
+
+#include <array>
+
+#include "parallel.h"
+
+namespace picp::stencil {
+
+// These two mirror picp_fast/ops/diffusion/stencil.py, which gives their meaning.
+template <class T>
+struct Weights {
+  T scale, conductance, ghost, supply;
+};
+
+struct Axis {
+  Index points = 1;
+  Weights<float> first{1, 0, 0, 0}, last = first, inner = first;
+
+  bool at_wall(Index i) const { return i == 0 || i == points - 1; }
+  const Weights<float>& at(Index i) const { return i == 0 ? first : i == points - 1 ? last : inner; }
+};
+
+// A grid of fewer than three dimensions has leading axes of one point.
+struct Grid {
+  Index batch;
+  int dimensions;
+  std::array<Axis, 3> axes;
+
+  Index points() const { return axes[0].points * axes[1].points * axes[2].points; }
+};
+
+// A batch of contiguous fields. With a stride of zero they are one field.
+struct Fields {
+  const float* data = nullptr;
+  Index stride = 0;
+};
+
+// Long rows are cut into strips, which threads can share and whose buffers stay in cache.
+constexpr Index strip_width = 1024;
+
+// The part [begin, end) of a row.
+struct Row {
+  Index field, begin, end;
+  std::array<Index, 2> at;            // along the two leading axes
+  std::array<Index, 2> before, after;  // the distance to the neighbouring rows: zero at a wall
+  std::array<bool, 2> follows;        // whether this thread has walked the row before
+  Index offset;                       // of the whole row within its field
+
+  const float* in(Fields fields) const { return fields.data + field * fields.stride + offset; }
+};
+
+// The rows of a grid, in the order field, strip, plane, row.
+class Rows {
+ public:
+  explicit Rows(const Grid& grid)
+      : batch_(grid.batch),
+        depth_(grid.axes[0].points),
+        height_(grid.axes[1].points),
+        width_(grid.axes[2].points),
+        strips_(ceil_div(width_, strip_width)) {}
+
+  // Calls body(row) for this worker's share.
+  template <class Body>
+  PICP_INLINE void walk(Worker worker, Body&& body) const {
+    auto [first, last] = worker.share(batch_ * strips_ * depth_ * height_);
+    for (Index plane = first / height_; plane * height_ < last; ++plane) {
+      Index z = plane % depth_, begin = plane / depth_ % strips_ * strip_width, field = plane / depth_ / strips_;
+      Index walked = plane * height_ - first;  // before this plane
+      for (Index y = std::max<Index>(-walked, 0); y < std::min(height_, last - plane * height_); ++y)
+        body(Row{.field = field,
+                 .begin = begin,
+                 .end = std::min(begin + strip_width, width_),
+                 .at = {z, y},
+                 .before = {z > 0 ? height_ * width_ : 0, y > 0 ? width_ : 0},
+                 .after = {z < depth_ - 1 ? height_ * width_ : 0, y < height_ - 1 ? width_ : 0},
+                 .follows = {z > 0 && walked + y >= height_, y > 0 && walked + y >= 1},
+                 .offset = (z * height_ + y) * width_});
+    }
+  }
+
+ private:
+  Index batch_, depth_, height_, width_, strips_;
+};
+
+PICP_INLINE Ints lane_numbers() {
+  Ints numbers;
+  unroll<lanes>([&](auto i) PICP_INLINE_LAMBDA { numbers[int(i)] = i; });
+  return numbers;
+}
+
+// Each lane's left neighbour, where the vector `previous` comes before `v`.
+PICP_INLINE Floats shift_in(Floats previous, Floats v) {
+  return shuffle<[](int i) { return i + lanes - 1; }>(previous, v);
+}
+
+// One vector of a row. Only the row's last vector, the tail, can be short or lack a right neighbour.
+template <bool Tail>
+struct Span {
+  static constexpr bool tail = Tail;
+  Index x;
+  int count;
+
+  // Lanes past the end of the row hold `fill`.
+  PICP_INLINE Floats load(const float* row, float fill = 0) const {
+    if constexpr (Tail) return lane_numbers() < count ? picp::load(row + x, count) : splat(fill);
+    return picp::load(row + x);
+  }
+  PICP_INLINE void store(float* row, Floats v) const {
+    if constexpr (Tail) return picp::store(row + x, v, count);
+    picp::store(row + x, v);
+  }
+  // The neighbours along the row of `centre`, which was loaded from here.
+  PICP_INLINE Floats left(const float* row, Floats centre) const {
+    return shift_in(splat(row[x > 0 ? x - 1 : 0]), centre);
+  }
+  PICP_INLINE Floats right(const float* row, Floats centre) const {
+    if constexpr (!Tail) return picp::load(row + x + 1);
+    return lane_numbers() < count - 1 ? shuffle<[](int i) { return i + 1; }>(centre, centre) : centre;
+  }
+};
+
+// Calls body(span) for each vector of `row`, in a grid `width` wide.
+template <class Body>
+PICP_INLINE void for_each_span(const Row& row, Index width, Body&& body) {
+  Index x = row.begin;
+  for (Index end = std::min(row.end, width - lanes); x < end; x += lanes) body(Span<false>{x, lanes});
+  if (row.end == width) body(Span<true>{x, int(width - x)});
+}
+
+// The weights of the points x, x + 1, ... of an axis. A point beyond a wall is the one before it.
+PICP_INLINE Weights<Floats> weights_from(const Axis& axis, Index x) {
+  auto lane_of = [&](Index point) { return int(std::clamp<Index>(point - x, -1, lanes)); };
+  auto is_first = lane_numbers() <= lane_of(0), is_last = lane_numbers() >= lane_of(axis.points - 1);
+  auto pick = [&](auto member) PICP_INLINE_LAMBDA {
+    return is_first ? splat(axis.first.*member) : is_last ? splat(axis.last.*member) : splat(axis.inner.*member);
+  };
+  using W = Weights<float>;
+  return {pick(&W::scale), pick(&W::conductance), pick(&W::ghost), pick(&W::supply)};
+}
+
+}  // namespace picp::stencil
