@@ -15,7 +15,15 @@ Stencil = Callable[[Tensor, Tensor], Tensor]
 
 SOURCE = 1.0
 # Batch, then grid: a training batch, a calibration set, an odd size, and fields that no cache holds.
-SHAPES = [(20, 64, 64), (200, 64, 64), (64, 85, 85), (64, 512, 512), (4, 32, 32, 32), (32, 64, 64, 64), (1, 256, 256, 256)]
+SHAPES = [
+    (20, 64, 64),
+    (200, 64, 64),
+    (64, 85, 85),
+    (64, 512, 512),
+    (4, 32, 32, 32),
+    (32, 64, 64, 64),
+    (1, 256, 256, 256),
+]
 GPU_BATCH_FACTOR = 16
 
 
@@ -38,7 +46,9 @@ def padded(k: Tensor, u: Tensor) -> Tensor:
     for dim in range(2, u.ndim):
         n, ends = u.shape[dim], [0, 0] * (u.ndim - 1 - dim) + [1, 1]
         r, v = pad(resistance, ends), pad(u, ends)
-        flux = (v.narrow(dim, 1, n + 1) - v.narrow(dim, 0, n + 1)) / (r.narrow(dim, 1, n + 1) + r.narrow(dim, 0, n + 1))
+        flux = (v.narrow(dim, 1, n + 1) - v.narrow(dim, 0, n + 1)) / (
+            r.narrow(dim, 1, n + 1) + r.narrow(dim, 0, n + 1)
+        )
         out = out + 2 * n**2 * (flux.narrow(dim, 1, n) - flux.narrow(dim, 0, n))
     return out
 
@@ -52,7 +62,9 @@ def compiled() -> dict[str, Stencil]:
     return {"torch.compile": torch.compile(padded, fullgraph=True, dynamic=False)}
 
 
-def contest(shape: tuple[int, ...], device: torch.device, peers: Callable[[], dict[str, Stencil]], backward: bool) -> Contest:
+def contest(
+    shape: tuple[int, ...], device: torch.device, peers: Callable[[], dict[str, Stencil]], backward: bool
+) -> Contest:
     k, u, cotangent = torch.randn(3, shape[0], 1, *shape[1:], device=device)
     k, u = k.exp(), u.requires_grad_(backward)
 

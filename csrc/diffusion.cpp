@@ -65,8 +65,9 @@ bool residual_share(const Problem problem, Fields source, float uniform_source, 
   static thread_local Scratch<float> scratch;
   float* const buffer = scratch.reserve(pitch * (Dimensions == 3 ? 1 + axes[1].points : 1));
 
-  const Weights<Floats> head = weights_from(axes[2], 0), tail = weights_from(axes[2], (width - 1) / lanes * lanes);
+  const Weights<Floats> head = weights_from(axes[2], 0), tail = weights_from(axes[2], tail_of(width));
   const bool pinned_ends = axes[2].first.scale == 0 || axes[2].last.scale == 0;
+  const Traffic traffic(problem.grid, out);
   PositiveCheck check;
 
   Rows(problem.grid).walk(worker, [&](const Row row) PICP_INLINE_LAMBDA {
@@ -75,7 +76,7 @@ bool residual_share(const Problem problem, Fields source, float uniform_source, 
     float* result = out + row.field * problem.grid.points() + row.offset;
     float* handed[2] = {buffer + (1 + row.at[1]) * pitch, buffer};
     auto point = [&](auto span, Index offset) PICP_INLINE_LAMBDA {
-      return Point{span.load(u + offset), span.load(k + offset, 1)};
+      return Point{span.load(u + offset), span.load(k + offset)};
     };
 
     bool at_wall = false, pinned = false;
@@ -96,7 +97,10 @@ bool residual_share(const Problem problem, Fields source, float uniform_source, 
     auto sweep = [&](auto along_wall) PICP_INLINE_LAMBDA {
       for_each_span(row, width, [&](auto span) PICP_INLINE_LAMBDA {
         const Point p = point(span, 0);
-        check.add(p.k);
+        check.add(span.filled(p.k, 1));
+        traffic.prefetch(span.x + row.ahead(), u, k);
+        if (f) traffic.prefetch(span.x, f);
+        if (y) traffic.prefetch(span.x, y);
 
         // `balance` sums the source and every axis, `mismatch` only the axes that pin the row.
         Floats balance = f ? span.load(f) : splat(uniform_source), mismatch{};
@@ -121,7 +125,7 @@ bool residual_share(const Problem problem, Fields source, float uniform_source, 
         } else {
           r = along_wall && pinned ? balance : balance + axes[2].inner.scale * inflow;
         }
-        span.store(result, y ? abs(span.load(y) - p.u) / (1 + weight * abs(r)) : r);
+        traffic.store(span, result, y ? abs(span.load(y) - p.u) / (1 + weight * abs(r)) : r);
       });
     };
     at_wall ? sweep(std::true_type{}) : sweep(std::false_type{});
@@ -135,6 +139,7 @@ template <int Dimensions, bool Harmonic>
 void gradients_share(const Problem problem, Fields cotangent, float* u_gradient, float* k_gradient, Worker worker) {
   constexpr int skipped = 3 - Dimensions, leading = Dimensions - 1;
   const auto& axes = problem.grid.axes;
+  const Traffic traffic(problem.grid, u_gradient, k_gradient);
 
   Rows(problem.grid).walk(worker, [&](const Row row) PICP_INLINE_LAMBDA {
     const float *u = row.in(problem.u), *k = row.in(problem.k), *c = row.in(cotangent);
@@ -142,8 +147,9 @@ void gradients_share(const Problem problem, Fields cotangent, float* u_gradient,
     const bool pins[2] = {axes[0].at(row.at[0]).scale == 0, axes[1].at(row.at[1]).scale == 0};
 
     for_each_span(row, axes[2].points, [&](auto span) PICP_INLINE_LAMBDA {
-      const Point p{span.load(u), span.load(k, 1)};
+      const Point p{span.load(u), span.load(k)};
       const Floats own = span.load(c);
+      traffic.prefetch(span.x + row.ahead(), u, k, c);
       Floats du{}, dk{};
       auto add_face = [&](Point other, Floats w_rise) PICP_INLINE_LAMBDA {
         du += face_mean<Harmonic>(p.k, other.k) * w_rise;
@@ -165,7 +171,7 @@ void gradients_share(const Problem problem, Fields cotangent, float* u_gradient,
         auto add_neighbour = [&](Index offset, int step) PICP_INLINE_LAMBDA {
           if (offset == 0) return;
           Floats w_rise = span.load(c + offset) * axes[a].at(row.at[a] + step).scale - own * weights.scale;
-          add_face({span.load(u + offset), span.load(k + offset, 1)}, unless_pinned_end(w_rise));
+          add_face({span.load(u + offset), span.load(k + offset)}, unless_pinned_end(w_rise));
         };
         add_neighbour(-row.before[a], -1);
         add_neighbour(row.after[a], 1);
@@ -181,8 +187,8 @@ void gradients_share(const Problem problem, Fields cotangent, float* u_gradient,
         add_face({span.right(u, p.u), span.right(k, p.k)},
                  span.right(c, own) * weights_from(axes[2], span.x + 1).scale - w);
       }
-      span.store(u_gradient + start, du);
-      if (k_gradient) span.store(k_gradient + start, dk);
+      traffic.store(span, u_gradient + start, du);
+      if (k_gradient) traffic.store(span, k_gradient + start, dk);
     });
   });
 }

@@ -49,6 +49,7 @@ struct Row {
   Index offset;                       // of the whole row within its field
 
   const float* in(Fields fields) const { return fields.data + field * fields.stride + offset; }
+  Index ahead() const { return std::max(after[0], after[1]); }  // to the neighbour that is not yet in cache
 };
 
 // The rows of a grid, in the order field, strip, plane, row.
@@ -102,15 +103,12 @@ struct Span {
   Index x;
   int count;
 
-  // Lanes past the end of the row hold `fill`.
-  PICP_INLINE Floats load(const float* row, float fill = 0) const {
-    if constexpr (Tail) return lane_numbers() < count ? picp::load(row + x, count) : splat(fill);
-    return picp::load(row + x);
-  }
+  PICP_INLINE Floats load(const float* row) const { return Tail ? picp::load(row + x, count) : picp::load(row + x); }
   PICP_INLINE void store(float* row, Floats v) const {
-    if constexpr (Tail) return picp::store(row + x, v, count);
-    picp::store(row + x, v);
+    Tail ? picp::store(row + x, v, count) : picp::store(row + x, v);
   }
+  // v, with `fill` in the lanes past the end of the row.
+  PICP_INLINE Floats filled(Floats v, float fill) const { return Tail ? (lane_numbers() < count ? v : splat(fill)) : v; }
   // The neighbours along the row of `centre`, which was loaded from here.
   PICP_INLINE Floats left(const float* row, Floats centre) const {
     return shift_in(splat(row[x > 0 ? x - 1 : 0]), centre);
@@ -121,13 +119,45 @@ struct Span {
   }
 };
 
+constexpr Index tail_of(Index width) { return (width - 1) & -Index(lanes); }
+
 // Calls body(span) for each vector of `row`, in a grid `width` wide.
 template <class Body>
 PICP_INLINE void for_each_span(const Row& row, Index width, Body&& body) {
-  Index x = row.begin;
-  for (Index end = std::min(row.end, width - lanes); x < end; x += lanes) body(Span<false>{x, lanes});
-  if (row.end == width) body(Span<true>{x, int(width - x)});
+  const Index tail = tail_of(width);
+  for (Index x = row.begin; x < std::min(row.end, tail); x += lanes) body(Span<false>{x, lanes});
+  if (row.end == width) body(Span<true>{tail, int(width - tail)});
 }
+
+// A batch that outgrows the cache is bound by memory. Its inputs are then fetched ahead, since the hardware loses
+// the trail at each page, and its outputs bypass the cache, which would read every line before writing it.
+class Traffic {
+ public:
+  Traffic(const Grid& grid, const float* out, const float* second_out = nullptr)
+      : large_(grid.batch * grid.points() >= 1 << 22),
+        streams_(large_ && (std::uintptr_t(out) | std::uintptr_t(second_out) | 4 * grid.axes[2].points) % 64 == 0) {}
+
+  PICP_INLINE void prefetch(Index offset, auto... rows) const {
+    if (large_) (__builtin_prefetch(rows + offset + 512), ...);
+  }
+
+#if defined(__AVX2__)
+  template <bool Tail>
+  PICP_INLINE void store(Span<Tail> span, float* row, Floats v) const {
+    if (!streams_) return span.store(row, v);
+    asm("vmovntps %1, %0" : "=m"(*reinterpret_cast<Floats*>(row + span.x)) : "v"(v));
+  }
+  ~Traffic() { _mm_sfence(); }
+#else
+  template <bool Tail>
+  PICP_INLINE void store(Span<Tail> span, float* row, Floats v) const {
+    span.store(row, v);
+  }
+#endif
+
+ private:
+  bool large_, streams_;
+};
 
 // The weights of the points x, x + 1, ... of an axis. A point beyond a wall is the one before it.
 PICP_INLINE Weights<Floats> weights_from(const Axis& axis, Index x) {

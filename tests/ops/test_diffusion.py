@@ -52,14 +52,6 @@ def in_float64(function, *tensors):
         return function(*(t.cpu().double() for t in tensors))
 
 
-@pytest.fixture
-def three_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(3)
-    yield
-    torch.set_num_threads(before)
-
-
 class Calls(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -93,14 +85,28 @@ def test_edges_and_corners_where_pinned_walls_meet(device, grid):
     assert_matches_reference(physics, random_fields(2, grid), device)
 
 
-@pytest.mark.usefixtures("three_threads")
 @pytest.mark.parametrize("grid", [(70_001,), (263, 270), (41, 43, 45), (7, 10, 1100)], ids=str)
-def test_threads_that_start_within_a_field(grid):
+def test_threads_that_start_within_a_field(set_threads, grid):
+    set_threads(3)
     physics, fields = random_physics(len(grid), 1, extent=about_unit_spacing(grid)), random_fields(1, grid)
     for name in pf.ops.instruction_sets():
         with pf.ops.instruction_set(name):
             assert_matches_reference(physics, fields, "cpu")
             assert torch.equal(physics(*fields), physics(*fields))
+
+
+@pytest.mark.parametrize("width", [64, 65], ids=["streamed", "unaligned"])
+def test_batches_that_outgrow_the_cache(width):
+    physics, (x, u) = random_physics(2, 1), random_fields(1, (64, width))
+
+    def residual_and_gradients(copies):
+        leaves = [t.repeat(copies, 1, 1, 1).requires_grad_() for t in (x, u)]
+        residual = physics(*leaves)
+        return torch.cat([residual, *torch.autograd.grad(residual, leaves, leaves[1].detach())], dim=1)
+
+    for name in pf.ops.instruction_sets():
+        with pf.ops.instruction_set(name):
+            assert (residual_and_gradients(1024) == residual_and_gradients(1)).all()
 
 
 @pytest.mark.parametrize("grid", [(37,), (6, 20), (3, 5, 8)], ids=str)

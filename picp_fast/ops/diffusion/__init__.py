@@ -16,11 +16,13 @@ from picp_fast.ops.diffusion import reference
 from picp_fast.ops.diffusion.stencil import pins
 
 
-def residual(u: Tensor, k: Tensor, source: Tensor | float, stencil: Sequence[float], harmonic: bool) -> Tensor:
+def residual(
+    u: Tensor, k: Tensor, source: Tensor | float, stencil: Sequence[float], harmonic: bool
+) -> Tensor:
     backend = dispatch.choose(u)
     if backend != "reference":
         return _RESIDUAL(u, k, *_split(source), stencil, harmonic, backend)
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active() or k.is_meta:
+    if torch.compiler.is_compiling() or dispatch.transforms_active() or k.is_meta:
         return reference.residual(u, k, source, stencil, harmonic).where(_is_valid(k), torch.nan)
     _check_coefficient(k)
     return reference.residual(u, k, source, stencil, harmonic)
@@ -35,7 +37,7 @@ def score(
     truth: Tensor,
     weight: float,
 ) -> Tensor:
-    """|truth - u| / (1 + weight · |residual|). Fused, unless it needs a gradient or `truth` is wider than `u`."""
+    """|truth - u| / (1 + weight · |residual|). Fused, unless it needs a gradient or the types differ."""
     backend = dispatch.choose(u)
     needs_gradient = torch.is_grad_enabled() and any(
         isinstance(t, Tensor) and t.requires_grad for t in (u, k, source, truth)
@@ -109,7 +111,9 @@ def _backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
     needs_u, needs_k, needs_source = ctx.needs_input_grad[:3]
     du = dk = df = None
     if torch.is_grad_enabled():  # create_graph
-        _, pull_back = torch.func.vjp(lambda u, k: reference.residual(u, k, 0.0, ctx.stencil, ctx.harmonic), u, k)[:2]
+        _, pull_back = torch.func.vjp(
+            lambda u, k: reference.residual(u, k, 0.0, ctx.stencil, ctx.harmonic), u, k
+        )[:2]
         du, dk = pull_back(cotangent)
     elif needs_k:
         du, dk = _GRADIENTS(u, k, cotangent, ctx.stencil, ctx.harmonic, ctx.backend, 2)
@@ -129,7 +133,9 @@ def _define(schema: str, run: Any, fake: Any) -> Any:
 
 _STENCIL = "float[] stencil, bool harmonic, str backend"
 _OPERANDS = f"Tensor u, Tensor k, Tensor? source, float uniform_source, {_STENCIL}"
-_RESIDUAL = _define(f"diffusion_residual({_OPERANDS}) -> Tensor", _run_residual, lambda u, *_: u.new_empty(u.shape))
+_RESIDUAL = _define(
+    f"diffusion_residual({_OPERANDS}) -> Tensor", _run_residual, lambda u, *_: u.new_empty(u.shape)
+)
 _SCORE = _define(
     f"diffusion_score({_OPERANDS}, Tensor truth, float weight) -> Tensor",
     _run_residual,

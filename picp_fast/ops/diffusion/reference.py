@@ -8,7 +8,9 @@ from torch import Tensor
 from picp_fast.ops.diffusion.stencil import Axis, Weights, unflatten
 
 
-def residual(u: Tensor, k: Tensor, source: Tensor | float, stencil: Sequence[float], harmonic: bool) -> Tensor:
+def residual(
+    u: Tensor, k: Tensor, source: Tensor | float, stencil: Sequence[float], harmonic: bool
+) -> Tensor:
     balance, mismatch = torch.zeros_like(u) + source, torch.zeros_like(u)
     for dim, axis in enumerate(unflatten(stencil), start=2 - u.ndim):
         (u0, u1), (k0, k1) = _sides(u, dim), _sides(k, dim)

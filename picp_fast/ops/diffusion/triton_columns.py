@@ -9,7 +9,7 @@ load needs a mask.
 """
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -18,26 +18,36 @@ from torch import Tensor
 from picp_fast.ops import launch
 from picp_fast.ops.diffusion.stencil import NUMBERS_PER_AXIS, pins
 
-Axis: TypeAlias = Any  # the flattened numbers of one axis as a tuple, or None if the grid lacks it
-Tiles: TypeAlias = Any  # a tuple of tiles
+
+class Tile(NamedTuple):
+    steps: int
+    warps: int
+    registers: int | None = None
 
 
 def walk(
     kernel: Any,
-    tiles: dict[tuple[int, int], tuple[int, int]],
+    tiles: dict[tuple[int, int], Tile],
     stencil: Sequence[float],
     u: Tensor,
     *arguments: Any,
     **constants: Any,
 ) -> None:
-    """Launch `kernel` over the grids of `u`. `tiles` maps (dimensions, VECTOR) to (STEPS, warps)."""
+    """Launch `kernel` over the grids of `u`. `tiles` is keyed by the grid's dimensions and VECTOR.
+
+    The kernel gets the stencil as a tuple of numbers for each axis, or None for an axis that the grid lacks.
+    """
     batch, _, *grid = u.shape
+    if max(grid) >= 1 << 30:
+        raise ValueError(f"on a GPU, each axis must have fewer than 2³⁰ points, got {tuple(grid)}")
     dimensions = len(grid)
-    axes: list[Axis] = [tuple(stencil[i : i + NUMBERS_PER_AXIS]) for i in range(0, len(stencil), NUMBERS_PER_AXIS)]
+    axes: list[Any] = [
+        tuple(stencil[i : i + NUMBERS_PER_AXIS]) for i in range(0, len(stencil), NUMBERS_PER_AXIS)
+    ]
     grid[-1:-1], axes[-1:-1] = [1] * (3 - dimensions), [None] * (3 - dimensions)
     depth, height, width = grid
     vector = 4 if width % 4 == 0 else 1
-    steps, warps = tiles[dimensions, vector]
+    steps, warps, registers = tiles[dimensions, vector]
     columns, block = batch * -(-depth // steps) * height * (width // vector), 32 * warps
     launch.launch(
         kernel,
@@ -49,13 +59,20 @@ def walk(
         STEPS=steps,
         BLOCK=block,
         num_warps=warps,
+        maxnreg=registers,
     )
 
 
 @triton.jit
-def locate(columns: tl.tensor, depth: int, height: int, vectors: int, STEPS: tl.constexpr, BLOCK: tl.constexpr) -> Tiles:
-    """Each column's field, first plane, row, and vector within the row. Spare threads repeat the last one."""
-    column = tl.minimum(tl.program_id(0).to(columns.dtype) * BLOCK + tl.arange(0, BLOCK), columns - 1)[:, None]
+def locate(
+    columns: tl.tensor, depth: int, height: int, vectors: int, STEPS: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tuple:
+    """Each column's field, first plane, row, and vector within the row. Spare threads repeat the last one.
+
+    The divisions are as wide as `columns`, which Triton passes in 64 bits only when it must.
+    """
+    column = tl.program_id(0).to(columns.dtype) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    column = tl.minimum(column, columns - 1)
     row = column // vectors
     slab = row // height
     slabs = (depth + STEPS - 1) // STEPS
@@ -63,7 +80,7 @@ def locate(columns: tl.tensor, depth: int, height: int, vectors: int, STEPS: tl.
 
 
 @triton.jit
-def weights(axis: Axis, i: tl.tensor, points: int) -> Tiles:
+def weights(axis: tl.tuple, i: tl.tensor, points: int) -> tl.tuple:
     """Scale, conductance, ghost and supply at the points `i` of an axis."""
     first, last = i <= 0, i >= points - 1
     return (
@@ -80,14 +97,27 @@ def load(start: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def beside(start: tl.tensor, tile: tl.tensor, vector: tl.tensor, vectors: int) -> Tiles:
+def beside(start: tl.tensor, tile: tl.tensor, vector: tl.tensor, vectors: int) -> tl.tuple:
     """The left and right neighbours of the `tile` at `start`. All but its two ends come from registers."""
     VECTOR: tl.constexpr = tile.shape[1]
-    left = tl.load(start - (vector > 0).to(tl.int32))
-    right = tl.load(start + (VECTOR - 1) + (vector < vectors - 1).to(tl.int32))
+    left = tl.load(start + tl.where(vector > 0, -1, 0))
+    right = tl.load(start + tl.where(vector < vectors - 1, VECTOR, VECTOR - 1))
     if VECTOR == 4:
         even, odd = tl.split(tile.reshape(tile.shape[0], 2, 2))
         second, third = tl.split(odd)[0], tl.split(even)[1]
         left = tl.join(tl.join(left.reshape(second.shape), second), even).reshape(tile.shape)
         right = tl.join(odd, tl.join(third, right.reshape(third.shape))).reshape(tile.shape)
     return left, right
+
+
+@triton.jit
+def share_of(k: tl.tensor, other: tl.tensor) -> tl.tensor:
+    """other / (k + other). A division would spend more on its range checks than on the quotient."""
+    root = tl.rsqrt(k + other)
+    return other * root * root
+
+
+@triton.jit
+def face_mean(k: tl.tensor, other: tl.tensor, HARMONIC: tl.constexpr) -> tl.tensor:
+    # Dividing first keeps the product of two permeabilities in m² from underflowing.
+    return (k + k) * share_of(k, other) if HARMONIC else 0.5 * (k + other)
