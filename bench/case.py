@@ -17,6 +17,7 @@ class Contest:
     tolerance: float = 1e-4  # on the results' distance, relative to their norm
     flops: float = 0  # the least arithmetic, and
     bytes: float = 0  # the least memory traffic, that the work needs: together they give its floor
+    unchecked: tuple[str, ...] = ()  # peers that do the same work for another result
     capturable: bool = True  # in a CUDA graph
 
 

@@ -102,6 +102,9 @@ def neuraloperator_fno(ours: pf.FNO) -> nn.Module:
         projection_channel_ratio=(ours.hidden.out_features + 0.5) / ours.width,
         use_channel_mlp=False,
     )
+    # Without its MLP a block would still apply GELU twice, once on each side of the gap.
+    activations = itertools.cycle([functional.gelu, nn.Identity()])
+    model.fno_blocks.non_linearity = lambda h: next(activations)(h)
     pointwise = [*model.lifting.fcs, *model.projection.fcs]
     for theirs, layer in zip(pointwise, (ours.lift, ours.hidden, ours.output), strict=True):
         theirs.load_state_dict(_convolution(layer).state_dict())

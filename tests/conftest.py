@@ -20,6 +20,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
+    config.addinivalue_line("markers", "xdist_group: tests that must not run at the same time")
     if config.getoption("--gpu") and not GPU:
         raise pytest.UsageError("--gpu needs a CUDA device")
 

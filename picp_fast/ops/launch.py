@@ -1,5 +1,7 @@
 """Launches Triton kernels on the device and current stream of their tensors."""
 
+from collections.abc import Hashable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -8,18 +10,71 @@ from torch import Tensor
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
+_compiled: dict[Hashable, tuple[Any, list[Any]]] = {}
+
 
 def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:
     """Run `programs` instances of `kernel`. The first argument is a tensor.
 
-    `constants` are the kernel's constexpr parameters, which come last, and options such as `num_warps`.
+    `constants` are all the kernel's constexpr parameters, which come last, and options such as `num_warps`.
     The grid has one axis, since CUDA limits the others to 65,535.
     """
-    if programs > 0:
-        with torch.cuda.device(arguments[0].get_device()):
-            kernel[(programs,)](*arguments, **constants)
+    if programs <= 0:
+        return
+    if INTERPRETED:
+        kernel[(programs,)](*arguments, **constants)
+        return
+    device = arguments[0].get_device()
+    if device != torch._C._cuda_getDevice():  # type: ignore[attr-defined, unused-ignore]
+        with torch.cuda.device(device):
+            return launch(kernel, programs, *arguments, **constants)
+
+    # Triton's own look-up takes twice as long as the launch, and as long as a small layer's kernels.
+    key: list[Hashable] = [id(kernel), device, *constants, *constants.values()]
+    values = _specialize(arguments, key)
+    if (found := _compiled.get(frozen := tuple(key))) is None:
+        compiled = _compile_and_run(kernel, programs, arguments, constants)
+        _compiled[frozen] = compiled, [constants[name] for name in kernel.arg_names[len(arguments) :]]
+    else:
+        found[0][programs, 1, 1](*values, *found[1], stream=torch._C._cuda_getCurrentRawStream(device))
+
+
+def _specialize(arguments: Sequence[Any], key: list[Hashable]) -> list[Any]:
+    """The arguments with tensors as addresses. Adds to `key` all that Triton compiles into a kernel."""
+    values = []
+    for value in arguments:
+        if isinstance(value, Tensor):
+            key.append(value.dtype)
+            value = value.data_ptr()
+            key.append(value % 16 == 0)
+        elif type(value) is int:
+            key.append((value == 1, value % 16 == 0, -(2**31) <= value < 2**31))
+        elif isinstance(value, tuple):
+            value = tuple(_specialize(value, key))
+            key.append(len(value))
+        else:
+            key.append(type(value))
+        values.append(value)
+    return values
+
+
+def _compile_and_run(kernel: Any, programs: int, arguments: Sequence[Any], constants: dict[str, Any]) -> Any:
+    """Tiles are sized for the A100 and H100. A card with less shared memory gets a shorter pipeline."""
+    try:
+        return kernel[(programs,)](*arguments, **constants)
+    except triton.OutOfResources:
+        if constants.get("num_stages", 1) == 1:
+            raise
+    return _compile_and_run(
+        kernel, programs, arguments, constants | {"num_stages": constants["num_stages"] - 1}
+    )
 
 
 def multiprocessors(x: Tensor) -> int:
     """How many multiprocessors the card of `x` has; a small number under the interpreter."""
-    return torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 2
+    return _multiprocessors(x.get_device()) if x.is_cuda else 2
+
+
+@cache
+def _multiprocessors(device: int) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count

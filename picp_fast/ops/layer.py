@@ -85,7 +85,8 @@ class FusedLayer:
             return (None,) * len(needed)
         wanted, tensors = needed[: self._tensors], ctx.saved_tensors
         # A graph that was traced for inference saved nothing.
-        if ctx.training and not torch.is_grad_enabled() and not dispatch.transforms_active():
+        batched = not torch.compiler.is_compiling() and torch._C._functorch.is_legacy_batchedtensor(g)
+        if ctx.training and not (torch.is_grad_enabled() or dispatch.transforms_active() or batched):
             gradients = iter(self._backward_op(g, *tensors, wanted, ctx.backend))
         else:
             gradients = iter(self._reference_gradients(g, tensors[: self._tensors], ctx.options, wanted))
@@ -137,8 +138,6 @@ def _converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _result_dtype(x: Tensor, parameters: Sequence[Tensor | None], autocast: bool) -> torch.dtype:
-    if not x.is_floating_point():
-        raise TypeError(f"expected a floating-point input, got {x.dtype}: convert it with .float()")
     autocast = autocast and x.dtype != torch.float64
     for parameter in parameters:
         if parameter is None:
@@ -157,6 +156,10 @@ def check_field(x: Tensor, channels: int, axes: int | None = None) -> None:
     """Raise unless x is `(batch, channels, *grid)`, on a grid with points and, if given, so many axes."""
     if not isinstance(x, Tensor):
         raise TypeError(f"expected a tensor, got {type(x).__name__}")
+    if not x.is_floating_point():
+        raise TypeError(f"expected a floating-point input, got {x.dtype}")
+    if x.layout != torch.strided or x.is_nested:
+        raise TypeError("expected a dense tensor, got a sparse or nested one")
     if x.ndim < 3 or x.shape[1] != channels or (axes is not None and x.ndim != axes + 2) or 0 in x.shape[1:]:
         grid = "*grid" if axes is None else ", ".join(f"n{axis + 1}" for axis in range(axes))
         raise ValueError(

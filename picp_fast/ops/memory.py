@@ -28,17 +28,17 @@ class _Pool:
         self._returned: deque[mmap.mmap] = deque()
         self._lent_bytes = self._idle_bytes = self._peak_bytes = 0
 
-    def lend(self, size: int) -> memoryview:
-        size += -size % (_HUGE_PAGE if size >= 4 * _HUGE_PAGE else _SMALLEST_POOLED)
+    def lend(self, wanted: int) -> memoryview:
+        size = wanted + -wanted % (_HUGE_PAGE if wanted >= 4 * _HUGE_PAGE else _SMALLEST_POOLED)
         with self._lock:
             self._collect()
-            self._peak_bytes = max(self._peak_bytes, self._lent_bytes + size)
+            peak = max(self._peak_bytes, self._lent_bytes + size)
             block = self._reuse(size)
             if block is None:
-                self._trim(self._peak_bytes * 3 // 2 - self._lent_bytes - size)
+                self._trim(peak * 3 // 2 - self._lent_bytes - size)
                 block = _map(size)
-            self._lent_bytes += size
-        lease = memoryview(block)
+            self._lent_bytes, self._peak_bytes = self._lent_bytes + size, peak
+        lease = memoryview(block)[:wanted]
         weakref.finalize(lease, self._take_back, block).atexit = False
         return lease
 
@@ -95,7 +95,7 @@ def empty(shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) 
     dtype = dtype or like.dtype
     if not like.is_cpu or (size := math.prod(shape) * dtype.itemsize) < _SMALLEST_POOLED:
         return like.new_empty(shape, dtype=dtype)
-    # Shrinking in place keeps the storage, and unlike a view the result may be modified under autograd.
+    # Not a view, which autograd would not let users modify in place.
     return torch.frombuffer(_pool.lend(size), dtype=dtype).resize_(shape)
 
 

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 class Basis(NamedTuple):
     """The truncated transform X[k] = gain(k) · Σ x[n] exp(-2πi k·n / grid), and its adjoint.
 
-    Entry j of the spectrum's axis a holds the frequency `frequencies[a][j]`. The gain is 1, unless the basis is
-    `normalized`: then X holds amplitudes, so the gain is 1 / points, and twice that for a frequency of the
-    last axis that also stands for its mirror image.
+    Entry j of the spectrum's axis a holds the frequency `frequencies[a][j]`. The gain is 1, unless the basis
+    is `normalized`: then X holds amplitudes, so the gain is 1 / points, and twice that for a frequency of
+    the last axis that also stands for its mirror image.
     """
 
     grid: tuple[int, ...]

@@ -1,0 +1,74 @@
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import picp_fast as pf
+from picp_fast.ops import dispatch, native
+
+
+def python(code, **environment):
+    variables = {
+        name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"
+    } | environment
+    code = f"import sys, torch, picp_fast as pf; layer = pf.SpectralConv(1, 1, 2); x = torch.ones(1, 1, 8)\n{code}"
+    return subprocess.run([sys.executable, "-c", code], env=variables, capture_output=True, text=True)
+
+
+def test_choice_follows_dtype_and_device():
+    assert dispatch.choose(torch.ones(1)) == "cpu"
+    assert dispatch.choose(torch.ones(1).double()) == "reference"
+    assert dispatch.choose(torch.ones(1, device="meta")) == "reference"
+
+
+def test_forcing_nests_and_stays_in_its_thread():
+    x = torch.ones(1)
+    with pf.backend("reference"), ThreadPoolExecutor(1) as pool:
+        with pf.backend("triton"):
+            assert dispatch.choose(x) == "triton"
+        assert dispatch.choose(x) == "reference"
+        assert pool.submit(dispatch.choose, x).result() == "cpu"
+    assert dispatch.choose(x) == "cpu"
+
+
+def test_a_forced_backend_that_cannot_run_raises():
+    layer = pf.SpectralConv(1, 1, 2).double()
+    with pf.backend("cpu"), pytest.raises(RuntimeError, match=r"no kernel for torch\.float64"):
+        layer(torch.ones(1, 1, 8).double())
+    assert "needs CUDA tensors" in python("with pf.backend('triton'): layer(x)").stderr
+
+
+def test_unknown_names_list_the_choices():
+    with pytest.raises(ValueError, match="reference, cpu, triton"), pf.backend("gpu"):
+        pass
+    with pytest.raises(ValueError, match="baseline"), pf.ops.instruction_set("mmx"):
+        pass
+
+
+@pytest.mark.parametrize("name", ["baseline", "avx2", "avx512"])
+def test_the_forced_instruction_sets_library_runs(name, monkeypatch):
+    if name not in pf.ops.instruction_sets():
+        pytest.skip(f"this processor has no {name}")
+    library, calls = native._load(name), []
+    mix = library.mix
+    monkeypatch.setattr(library, "mix", lambda *arguments: calls.append(mix(*arguments)))
+    with pf.ops.instruction_set(name):
+        pf.SpectralConv(1, 1, 2)(torch.ones(1, 1, 8))
+    assert len(calls) == 1
+    assert library.__file__.endswith(".so")
+
+
+def test_start_up_loads_one_instruction_set_and_no_large_library():
+    run = python("layer(x); print(*sys.modules)", PICP_INSTRUCTION_SET="baseline")
+    modules = set(run.stdout.split())
+    assert {name for name in modules if name.startswith("picp_fast_kernels.")} == {
+        "picp_fast_kernels.baseline"
+    }
+    assert not modules & {"matplotlib", "scipy", "triton", "torch._dynamo"}
+
+
+def test_a_missing_extension_is_an_error():
+    assert "C++ kernels did not load" in python("sys.modules['picp_fast_kernels'] = None; layer(x)").stderr

@@ -1,0 +1,43 @@
+import pytest
+import torch
+
+from picp_fast.ops import memory
+
+LIKE = torch.ones(1)
+MIB = 1 << 18  # in floats
+
+
+@pytest.fixture(autouse=True)
+def pool(monkeypatch):
+    monkeypatch.setattr(memory, "_pool", memory._Pool())
+    return memory._pool
+
+
+def test_memory_is_reused_only_when_every_view_is_gone():
+    first = memory.empty((4, MIB), LIKE)
+    address, row = first.data_ptr(), first[1].fill_(7).numpy()
+    del first
+    second = memory.empty((4, MIB), LIKE).zero_()
+    assert (row == 7).all()
+    del row
+    assert memory.empty((4, MIB), LIKE).data_ptr() == address != second.data_ptr()
+
+
+def test_changing_sizes_do_not_pile_up(pool):
+    for size in range(1, 40):
+        memory.empty((size, MIB // 4), LIKE)
+    assert 0 < sum(map(len, pool._idle)) <= 1.5 * 10 * 4 * MIB
+    memory.release_memory()
+    assert not pool._idle
+
+
+def test_a_tensor_holds_only_its_own_elements():
+    """Or torch.save would write out whatever an earlier tensor left behind them."""
+    tensor = memory.empty((3, MIB + 1), LIKE)
+    assert tensor.untyped_storage().nbytes() == tensor.nbytes
+
+
+def test_too_large_a_tensor_is_a_python_error():
+    with pytest.raises(MemoryError, match="cannot allocate"):
+        memory.empty((1 << 55,), LIKE)
+    assert memory._pool._peak_bytes == 0
