@@ -20,7 +20,7 @@ _LONGEST_SLICE_BYTES = 1 << 16
 _ROW_VALUES, _COLUMN_VALUES, _SECTOR_BYTES, _WARP_BYTES = 256, 512, 32, 1 << 13
 _SAMPLES, _SAMPLE_WARPS = 8192, 16
 _SIFT_STEPS, _SIFT_WARPS, _SIFTS_PER_MULTIPROCESSOR = 16, 4, 8
-_LONGEST_FINISH, _FINISH_BYTES, _FINISH_WARPS = 1 << 15, 1 << 15, 16
+_LONGEST_FINISH, _FINISH_BYTES, _FINISH_WARPS = 1 << 16, 1 << 15, 16
 
 # Each level has a record for each row. A length of 0 says that the row is answered, and -1 that it missed.
 # Values equal to an end of the bracket are counted and not kept, so ties cost nothing.
