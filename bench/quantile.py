@@ -14,6 +14,7 @@ from torch import Tensor
 
 import picp_fast as pf
 from bench.case import Case, Contest, Run
+from bench.residual import SOURCE, padded
 
 FIELDS, GRID, ALPHA = 200, (64, 64, 64), 0.1
 SHAPE = "200 x 64³"
@@ -78,22 +79,21 @@ def quantile(guarantee: str, order: str, device: torch.device) -> Contest:
         else selections(scores, FIELD_RANK)
     )
     ours = partial(pf.conformal_quantile, scores, ALPHA, guarantee)
-    return Contest(ours, peers, tolerance=0, bytes=scores.nbytes, capturable=False)
+    return Contest(ours, peers, tolerance=0, bytes=scores.nbytes)
 
 
 def calibration(device: torch.device) -> Contest:
     """From predictions to q: the residual of a diffusion equation, the PI-CP score and its quantile."""
     x, prediction, truth = (torch.rand(FIELDS, 1, *GRID, device=device).add_(0.5) for _ in range(3))
-    physics, lam = pf.Diffusion(coefficient=pf.Channel(0), source=1.0), 1e-4
+    physics, lam = pf.Diffusion(coefficient=pf.Channel(0), source=SOURCE), 1e-4
     scores = torch.empty_like(truth)
 
     @torch.compile(fullgraph=True, dynamic=False)
     def write_scores() -> None:
-        scores.copy_((truth - prediction).abs() / (1 + lam * physics(x, prediction).abs()))
+        scores.copy_((truth - prediction).abs() / (1 + lam * padded(x, prediction).abs()))
 
     def score_then(select: Run) -> Tensor:
-        with pf.backend("reference"):
-            write_scores()
+        write_scores()
         return select()
 
     score_then(lambda: scores)  # the worker process takes its copy of the scores once
@@ -102,7 +102,6 @@ def calibration(device: torch.device) -> Contest:
         lambda: pf.conformal_quantile(physics.score(x, prediction, truth, lam), ALPHA),
         {f"compiled + {name}": partial(score_then, select) for name, select in peers.items()},
         bytes=3 * scores.nbytes,
-        capturable=False,
     )
 
 
