@@ -7,7 +7,7 @@ namespace {
 
 constexpr int tile_rows = 4, tile_columns = vector_registers == 32 ? 4 : 2;
 constexpr Index chunk_floats = 512;
-constexpr Index prefetch_floats = 64;
+constexpr Index prefetch_floats = 32;
 
 struct Operand {
   const float* data;

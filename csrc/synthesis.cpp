@@ -44,7 +44,7 @@ class AxisWalk {
   }
 
  private:
-  static constexpr Index stride = 12;
+  static constexpr Index stride = 6;  // one register tile: more would push the sums out of cache
   const LeadingAxis& axis_;
   Rows<float> values_;
   Index start_ = 0, end_ = 0;

@@ -51,6 +51,7 @@ inline void gather(Field<const float> field, Tile tile, Rows<float> to) {
   for (Index channel = 0; channel < field.channels; ++channel)
     for_each_vector(tile.length, [row = from[channel], copy = to[channel]](Index at, int count) PICP_INLINE_LAMBDA {
       store(copy + at, load(row + at, count));
+      __builtin_prefetch(row + at + tile_points, 0, 2);  // more channels than the hardware follows
     });
 }
 
