@@ -39,7 +39,7 @@ def finite_number(name: str, value: object) -> float:
 def checked_field(name: str, field: Any) -> Field | Channel:
     if isinstance(field, Real):
         return finite_number(name, field)
-    if isinstance(field, Tensor | Channel) or callable(field):
+    if isinstance(field, Tensor | Channel) or (callable(field) and not isinstance(field, type)):
         return field
     raise TypeError(
         f"{name} must be a number, a tensor, a pf.Channel or a function of x, got {type(field).__name__}"

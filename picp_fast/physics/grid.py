@@ -22,11 +22,15 @@ class Line(NamedTuple):
 
 
 def checked_extent(extent: Extent) -> Extent:
-    per_axis = isinstance(extent, Sequence) and not isinstance(extent, str)
-    lengths = [finite_number("extent", length) for length in (extent if per_axis else [extent])]  # type: ignore[union-attr]
-    if not lengths or min(lengths) <= 0:
-        raise ValueError(f"extent must be a positive length, or one for each axis, got {extent!r}")
-    return tuple(lengths) if per_axis else lengths[0]
+    if isinstance(extent, Sequence) and not isinstance(extent, str):
+        return tuple(map(_checked_length, extent))
+    return _checked_length(extent)
+
+
+def _checked_length(length: object) -> float:
+    if (checked := finite_number("extent", length)) <= 0:
+        raise ValueError(f"extent must be a positive length, or one for each axis, got {length}")
+    return checked
 
 
 def lines(grid: Sequence[int], layout: Layout, extent: Extent) -> list[Line]:
@@ -36,7 +40,10 @@ def lines(grid: Sequence[int], layout: Layout, extent: Extent) -> list[Line]:
     if layout != "cell" and min(grid) < 2:
         raise ValueError(f"the {layout!r} layout needs at least 2 points on each axis, got {tuple(grid)}")
     lower, upper = GAPS[layout]
-    return [
+    along = [
         Line(points, length / (points - 1 + lower + upper), lower, upper)
         for points, length in zip(grid, lengths, strict=True)
     ]
+    if not all(1e-18 < line.spacing < 1e18 for line in along):  # 1/h² must fit float32
+        raise ValueError(f"extent={extent} gives a spacing outside 1e-18 to 1e18: choose another unit")
+    return along
