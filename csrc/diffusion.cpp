@@ -59,32 +59,28 @@ class PositiveCheck {
 template <int Dimensions, bool Harmonic>
 bool residual_share(const Problem problem, Fields source, float uniform_source, Fields truth, float weight,
                     float* out, Worker worker) {
-  constexpr int skipped = 3 - Dimensions, leading = Dimensions - 1;
   const auto& axes = problem.grid.axes;
   const Index width = axes[2].points, pitch = round_up(std::min(width, strip_width), lanes);
   static thread_local Scratch<float> scratch;
   float* const buffer = scratch.reserve(pitch * (Dimensions == 3 ? 1 + axes[1].points : 1));
 
   const Weights<Floats> head = weights_from(axes[2], 0), tail = weights_from(axes[2], tail_of(width));
-  const bool pinned_ends = axes[2].first.scale == 0 || axes[2].last.scale == 0;
   const Traffic traffic(problem.grid, out);
   PositiveCheck check;
 
-  Rows(problem.grid).walk(worker, [&](const Row row) PICP_INLINE_LAMBDA {
+  for_each_row<Dimensions>(problem.grid, worker, [&](const auto row) PICP_INLINE_LAMBDA {
     const float *u = row.in(problem.u), *k = row.in(problem.k);
     const float *f = source.data ? row.in(source) : nullptr, *y = truth.data ? row.in(truth) : nullptr;
-    float* result = out + row.field * problem.grid.points() + row.offset;
-    float* handed[2] = {buffer + (1 + row.at[1]) * pitch, buffer};
+    float* const result = out + row.field * problem.grid.points() + row.offset;
+    float* const handed[2] = {buffer + (1 + row.at[1]) * pitch, buffer};
+    const Weights<float> weights[2] = {row.weights(axes, 0), row.weights(axes, 1)};
+    const bool pinned = !row.inner && (weights[0].scale == 0 || weights[1].scale == 0);
     auto point = [&](auto span, Index offset) PICP_INLINE_LAMBDA {
       return Point{span.load(u + offset), span.load(k + offset)};
     };
 
-    bool at_wall = false, pinned = false;
-    const Weights<float>* weights[2];
-    unroll<leading>([&](auto i) PICP_INLINE_LAMBDA {
-      constexpr int a = skipped + i;
-      weights[a] = &axes[a].at(row.at[a]);
-      at_wall |= axes[a].at_wall(row.at[a]), pinned |= weights[a]->scale == 0;
+    // Fluxes that nobody has handed over.
+    for_each_leading_axis<Dimensions>([&](int a) PICP_INLINE_LAMBDA {
       if (!row.follows[a])
         for_each_span(row, width, [&](auto span) PICP_INLINE_LAMBDA {
           store(handed[a] + (span.x - row.begin), flux<Harmonic>(point(span, -row.before[a]), point(span, 0)));
@@ -94,41 +90,36 @@ bool residual_share(const Problem problem, Fields source, float uniform_source, 
     if (Index x = row.begin; x > 0)
       previous = flux<Harmonic>({splat(u[x - 1]), splat(k[x - 1])}, {splat(u[x]), splat(k[x])});
 
-    auto sweep = [&](auto along_wall) PICP_INLINE_LAMBDA {
-      for_each_span(row, width, [&](auto span) PICP_INLINE_LAMBDA {
-        const Point p = point(span, 0);
-        check.add(span.filled(p.k, 1));
-        traffic.prefetch(span.x + row.ahead(), u, k);
-        if (f) traffic.prefetch(span.x, f);
-        if (y) traffic.prefetch(span.x, y);
+    for_each_span(row, width, [&](auto span) PICP_INLINE_LAMBDA {
+      traffic.prefetch(span.x + row.ahead(), u, k);
+      if (f) traffic.prefetch(span.x, f);
+      if (y) traffic.prefetch(span.x, y);
+      const Point p = point(span, 0);
+      check.add(span.filled(p.k, 1));
 
-        // `balance` sums the source and every axis, `mismatch` only the axes that pin the row.
-        Floats balance = f ? span.load(f) : splat(uniform_source), mismatch{};
-        unroll<leading>([&](auto i) PICP_INLINE_LAMBDA {
-          constexpr int a = skipped + i;
-          float* slot = handed[a] + (span.x - row.begin);
-          Floats upper = flux<Harmonic>(p, point(span, row.after[a]));
-          balance += weights[a]->scale * (upper - load(slot));
-          store(slot, upper);
-          if (along_wall) (weights[a]->scale == 0 ? mismatch : balance) += wall_term(*weights[a], p);
-        });
-        if (along_wall && pinned) balance = mismatch;
-
-        Floats upper = flux<Harmonic>(p, {span.right(u, p.u), span.right(k, p.k)});
-        Floats inflow = upper - shift_in(previous, upper), r;
-        previous = upper;
-        if (span.tail || span.x == 0) {
-          const Weights<Floats>& end = span.tail ? tail : head;
-          Floats term = end.scale * inflow + wall_term(end, p);
-          r = along_wall && pinned ? balance : balance + term;
-          if (pinned_ends) r = end.scale == 0 ? mismatch + term : r;
-        } else {
-          r = along_wall && pinned ? balance : balance + axes[2].inner.scale * inflow;
-        }
-        traffic.store(span, result, y ? abs(span.load(y) - p.u) / (1 + weight * abs(r)) : r);
+      // `balance` sums the source and the free axes, `mismatch` the axes that pin the row.
+      Floats balance = f ? span.load(f) : splat(uniform_source), mismatch{};
+      for_each_leading_axis<Dimensions>([&](int a) PICP_INLINE_LAMBDA {
+        float* slot = handed[a] + (span.x - row.begin);
+        Floats upper = flux<Harmonic>(p, point(span, row.after[a]));
+        balance += weights[a].scale * (upper - load(slot));
+        store(slot, upper);
+        if (!row.inner) (weights[a].scale == 0 ? mismatch : balance) += wall_term(weights[a], p);
       });
-    };
-    at_wall ? sweep(std::true_type{}) : sweep(std::false_type{});
+
+      Floats upper = flux<Harmonic>(p, {span.right(u, p.u), span.right(k, p.k)});
+      Floats inflow = upper - shift_in(previous, upper), r;
+      previous = upper;
+      if (span.tail || span.x == 0) {
+        const Weights<Floats>& end = span.tail ? tail : head;
+        Floats term = end.scale * inflow + wall_term(end, p);
+        r = term + (end.scale == 0 ? mismatch : balance);
+        if (pinned) r = end.scale == 0 ? r : mismatch;
+      } else {
+        r = pinned ? mismatch : balance + axes[2].inner.scale * inflow;
+      }
+      traffic.store(span, result, y ? abs(span.load(y) - p.u) / (1 + weight * abs(r)) : r);
+    });
   });
   return check.passed();
 }
@@ -137,40 +128,38 @@ bool residual_share(const Problem problem, Fields source, float uniform_source, 
 // another axis pins them. Each point gathers the derivatives of its own faces and walls.
 template <int Dimensions, bool Harmonic>
 void gradients_share(const Problem problem, Fields cotangent, float* u_gradient, float* k_gradient, Worker worker) {
-  constexpr int skipped = 3 - Dimensions, leading = Dimensions - 1;
   const auto& axes = problem.grid.axes;
   const Traffic traffic(problem.grid, u_gradient, k_gradient);
 
-  Rows(problem.grid).walk(worker, [&](const Row row) PICP_INLINE_LAMBDA {
+  for_each_row<Dimensions>(problem.grid, worker, [&](const auto row) PICP_INLINE_LAMBDA {
     const float *u = row.in(problem.u), *k = row.in(problem.k), *c = row.in(cotangent);
     const Index start = row.field * problem.grid.points() + row.offset;
-    const bool pins[2] = {axes[0].at(row.at[0]).scale == 0, axes[1].at(row.at[1]).scale == 0};
+    const Weights<float> weights[2] = {row.weights(axes, 0), row.weights(axes, 1)};
+    const bool pins[2] = {!row.inner && weights[0].scale == 0, !row.inner && weights[1].scale == 0};
 
     for_each_span(row, axes[2].points, [&](auto span) PICP_INLINE_LAMBDA {
+      traffic.prefetch(span.x + row.ahead(), u, k, c);
       const Point p{span.load(u), span.load(k)};
       const Floats own = span.load(c);
-      traffic.prefetch(span.x + row.ahead(), u, k, c);
+      const Weights<Floats> along = weights_from(axes[2], span.x);
       Floats du{}, dk{};
       auto add_face = [&](Point other, Floats w_rise) PICP_INLINE_LAMBDA {
         du += face_mean<Harmonic>(p.k, other.k) * w_rise;
         dk -= face_mean_slope<Harmonic>(p.k, other.k) * (other.u - p.u) * w_rise;
       };
-      auto add_wall = [&](const auto& weights, Floats counted) PICP_INLINE_LAMBDA {
-        du -= counted * weights.conductance * p.k;
-        dk += counted * weights.conductance * (weights.ghost - p.u);
+      auto add_wall = [&](const auto& wall, Floats counted) PICP_INLINE_LAMBDA {
+        du -= counted * wall.conductance * p.k;
+        dk += counted * wall.conductance * (wall.ghost - p.u);
       };
-      const Weights<Floats> along = weights_from(axes[2], span.x);
       auto unless_pinned_end = [&](Floats v) PICP_INLINE_LAMBDA { return along.scale == 0 ? Floats{} : v; };
 
-      unroll<leading>([&](auto i) PICP_INLINE_LAMBDA {
-        constexpr int a = skipped + i;
-        const Weights<float>& weights = axes[a].at(row.at[a]);
-        if (axes[a].at_wall(row.at[a]) && (pins[a] || !pins[1 - a]))
-          add_wall(weights, pins[a] ? own : unless_pinned_end(own));
+      for_each_leading_axis<Dimensions>([&](int a) PICP_INLINE_LAMBDA {
+        if (pins[a]) add_wall(weights[a], own);
         if (pins[1 - a]) return;
+        if (!row.inner && !pins[a]) add_wall(weights[a], unless_pinned_end(own));
         auto add_neighbour = [&](Index offset, int step) PICP_INLINE_LAMBDA {
-          if (offset == 0) return;
-          Floats w_rise = span.load(c + offset) * axes[a].at(row.at[a] + step).scale - own * weights.scale;
+          if (!row.inner && offset == 0) return;
+          Floats w_rise = span.load(c + offset) * axes[a].at(row.at[a] + step).scale - own * weights[a].scale;
           add_face({span.load(u + offset), span.load(k + offset)}, unless_pinned_end(w_rise));
         };
         add_neighbour(-row.before[a], -1);

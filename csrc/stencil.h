@@ -18,7 +18,6 @@ struct Axis {
   Index points = 1;
   Weights<float> first{1, 0, 0, 0}, last = first, inner = first;
 
-  bool at_wall(Index i) const { return i == 0 || i == points - 1; }
   const Weights<float>& at(Index i) const { return i == 0 ? first : i == points - 1 ? last : inner; }
 };
 
@@ -40,50 +39,50 @@ struct Fields {
 // Long rows are cut into strips, which threads can share and whose buffers stay in cache.
 constexpr Index strip_width = 1024;
 
-// The part [begin, end) of a row.
+// The part [begin, end) of a row. An inner row touches no wall of the leading axes, and follows its neighbours on
+// both. Most rows are inner, and short enough that looking this up would cost as much as their arithmetic.
+template <bool Inner>
 struct Row {
+  static constexpr bool inner = Inner;
   Index field, begin, end;
-  std::array<Index, 2> at;            // along the two leading axes
+  Index offset;                        // of the whole row within its field
+  std::array<Index, 2> at;             // along the two leading axes
   std::array<Index, 2> before, after;  // the distance to the neighbouring rows: zero at a wall
-  std::array<bool, 2> follows;        // whether this thread has walked the row before
-  Index offset;                       // of the whole row within its field
+  std::array<bool, 2> follows;         // whether this thread has walked the row before
 
   const float* in(Fields fields) const { return fields.data + field * fields.stride + offset; }
+  Weights<float> weights(const std::array<Axis, 3>& axes, int a) const { return Inner ? axes[a].inner : axes[a].at(at[a]); }
   Index ahead() const { return std::max(after[0], after[1]); }  // to the neighbour that is not yet in cache
 };
 
-// The rows of a grid, in the order field, strip, plane, row.
-class Rows {
- public:
-  explicit Rows(const Grid& grid)
-      : batch_(grid.batch),
-        depth_(grid.axes[0].points),
-        height_(grid.axes[1].points),
-        width_(grid.axes[2].points),
-        strips_(ceil_div(width_, strip_width)) {}
+// Calls body(row) for a worker's share of the rows, in the order field, strip, plane, row.
+template <int Dimensions, class Body>
+PICP_INLINE void for_each_row(const Grid& grid, Worker worker, Body&& body) {
+  const Index depth = Dimensions == 3 ? grid.axes[0].points : 1, height = Dimensions >= 2 ? grid.axes[1].points : 1;
+  const Index width = grid.axes[2].points, strips = ceil_div(width, strip_width);
+  const auto [first, last] = worker.share(grid.batch * strips * depth * height);
 
-  // Calls body(row) for this worker's share.
-  template <class Body>
-  PICP_INLINE void walk(Worker worker, Body&& body) const {
-    auto [first, last] = worker.share(batch_ * strips_ * depth_ * height_);
-    for (Index plane = first / height_; plane * height_ < last; ++plane) {
-      Index z = plane % depth_, begin = plane / depth_ % strips_ * strip_width, field = plane / depth_ / strips_;
-      Index walked = plane * height_ - first;  // before this plane
-      for (Index y = std::max<Index>(-walked, 0); y < std::min(height_, last - plane * height_); ++y)
-        body(Row{.field = field,
-                 .begin = begin,
-                 .end = std::min(begin + strip_width, width_),
-                 .at = {z, y},
-                 .before = {z > 0 ? height_ * width_ : 0, y > 0 ? width_ : 0},
-                 .after = {z < depth_ - 1 ? height_ * width_ : 0, y < height_ - 1 ? width_ : 0},
-                 .follows = {z > 0 && walked + y >= height_, y > 0 && walked + y >= 1},
-                 .offset = (z * height_ + y) * width_});
+  for (Index plane = first / height; plane * height < last; ++plane) {
+    const Index z = plane % depth, field = plane / depth / strips;
+    const Index begin = plane / depth % strips * strip_width, end = std::min(begin + strip_width, width);
+    const Index below = z > 0 ? height * width : 0, above = z < depth - 1 ? height * width : 0;
+    const Index walked = plane * height - first, stop = std::min(height, last - plane * height);
+
+    for (Index y = std::max<Index>(-walked, 0); y < stop; ++y) {
+      const bool follows_plane = z > 0 && walked + y >= height, follows_row = y > 0 && walked + y > 0;
+      if (follows_row && (Dimensions < 3 || (follows_plane && above)))
+        for (; y < stop - 1; ++y)
+          body(Row<true>{field, begin, end, (z * height + y) * width, {z, y}, {below, width}, {above, width}, {true, true}});
+      body(Row<false>{field, begin, end, (z * height + y) * width, {z, y}, {below, y > 0 ? width : 0},
+                      {above, y < height - 1 ? width : 0}, {follows_plane, follows_row}});
     }
   }
+}
 
- private:
-  Index batch_, depth_, height_, width_, strips_;
-};
+template <int Dimensions, class Body>
+PICP_INLINE void for_each_leading_axis(Body&& body) {
+  unroll<Dimensions - 1>([&](int i) PICP_INLINE_LAMBDA { body(3 - Dimensions + i); });
+}
 
 PICP_INLINE Ints lane_numbers() {
   Ints numbers;
@@ -123,7 +122,7 @@ constexpr Index tail_of(Index width) { return (width - 1) & -Index(lanes); }
 
 // Calls body(span) for each vector of `row`, in a grid `width` wide.
 template <class Body>
-PICP_INLINE void for_each_span(const Row& row, Index width, Body&& body) {
+PICP_INLINE void for_each_span(const auto& row, Index width, Body&& body) {
   const Index tail = tail_of(width);
   for (Index x = row.begin; x < std::min(row.end, tail); x += lanes) body(Span<false>{x, lanes});
   if (row.end == width) body(Span<true>{tail, int(width - tail)});
