@@ -57,8 +57,8 @@ class PositiveCheck {
 // Each face's flux is computed once, by the point below it, and handed to the point above: in a register along
 // the row, and in a buffer of one row or one plane along the leading axes.
 template <int Dimensions, bool Harmonic>
-bool residual_share(const Problem problem, Fields source, float uniform_source, Fields truth, float weight,
-                    float* out, Worker worker) {
+bool residual_share(const Problem problem, Fields source, float uniform_source, Fields truth, float weight, float* out,
+                    Worker worker) {
   const auto& axes = problem.grid.axes;
   const Index width = axes[2].points, pitch = round_up(std::min(width, strip_width), lanes);
   static thread_local Scratch<float> scratch;

@@ -13,8 +13,8 @@ struct Problem {
 
 // Writes R, where f is `source` if that has data and `uniform_source` otherwise. If `truth` has data, writes
 // |truth - u| / (1 + weight |R|) in its place. Returns whether every k was positive and finite.
-bool residual(const Problem& problem, stencil::Fields source, float uniform_source, stencil::Fields truth,
-              float weight, float* out, int threads);
+bool residual(const Problem& problem, stencil::Fields source, float uniform_source, stencil::Fields truth, float weight,
+              float* out, int threads);
 
 // Writes the gradients of the sum of `cotangent` times R. `k_gradient` may be null.
 void gradients(const Problem& problem, stencil::Fields cotangent, float* u_gradient, float* k_gradient, int threads);

@@ -51,7 +51,9 @@ struct Row {
   std::array<bool, 2> follows;         // whether this thread has walked the row before
 
   const float* in(Fields fields) const { return fields.data + field * fields.stride + offset; }
-  Weights<float> weights(const std::array<Axis, 3>& axes, int a) const { return Inner ? axes[a].inner : axes[a].at(at[a]); }
+  Weights<float> weights(const std::array<Axis, 3>& axes, int a) const {
+    return Inner ? axes[a].inner : axes[a].at(at[a]);
+  }
   Index ahead() const { return std::max(after[0], after[1]); }  // to the neighbour that is not yet in cache
 };
 
@@ -67,14 +69,16 @@ PICP_INLINE void for_each_row(const Grid& grid, Worker worker, Body&& body) {
     const Index begin = plane / depth % strips * strip_width, end = std::min(begin + strip_width, width);
     const Index below = z > 0 ? height * width : 0, above = z < depth - 1 ? height * width : 0;
     const Index walked = plane * height - first, stop = std::min(height, last - plane * height);
+    auto offset = [&](Index y) { return (z * height + y) * width; };
 
     for (Index y = std::max<Index>(-walked, 0); y < stop; ++y) {
       const bool follows_plane = z > 0 && walked + y >= height, follows_row = y > 0 && walked + y > 0;
       if (follows_row && (Dimensions < 3 || (follows_plane && above)))
         for (; y < stop - 1; ++y)
-          body(Row<true>{field, begin, end, (z * height + y) * width, {z, y}, {below, width}, {above, width}, {true, true}});
-      body(Row<false>{field, begin, end, (z * height + y) * width, {z, y}, {below, y > 0 ? width : 0},
-                      {above, y < height - 1 ? width : 0}, {follows_plane, follows_row}});
+          body(Row<true>{field, begin, end, offset(y), {z, y}, {below, width}, {above, width}, {true, true}});
+      const Index front = y > 0 ? width : 0, back = y < height - 1 ? width : 0;
+      const std::array follows{follows_plane, follows_row};
+      body(Row<false>{field, begin, end, offset(y), {z, y}, {below, front}, {above, back}, follows});
     }
   }
 }
@@ -107,7 +111,9 @@ struct Span {
     Tail ? picp::store(row + x, v, count) : picp::store(row + x, v);
   }
   // v, with `fill` in the lanes past the end of the row.
-  PICP_INLINE Floats filled(Floats v, float fill) const { return Tail ? (lane_numbers() < count ? v : splat(fill)) : v; }
+  PICP_INLINE Floats filled(Floats v, float fill) const {
+    return Tail ? (lane_numbers() < count ? v : splat(fill)) : v;
+  }
   // The neighbours along the row of `centre`, which was loaded from here.
   PICP_INLINE Floats left(const float* row, Floats centre) const {
     return shift_in(splat(row[x > 0 ? x - 1 : 0]), centre);

@@ -44,8 +44,8 @@ bool residual(Batch u, Batch k, std::optional<Batch> source, float uniform_sourc
                              weight, out.data(), threads);
 }
 
-void gradients(Batch u, Batch k, Batch cotangent, const std::vector<float>& stencil, bool harmonic,
-               Output u_gradient, std::optional<Output> k_gradient, int threads) {
+void gradients(Batch u, Batch k, Batch cotangent, const std::vector<float>& stencil, bool harmonic, Output u_gradient,
+               std::optional<Output> k_gradient, int threads) {
   require_shape_of(u, u_gradient);
   if (k_gradient) require_shape_of(u, *k_gradient);
   diffusion::gradients(problem(u, k, stencil, harmonic), fields(u, cotangent), u_gradient.data(),

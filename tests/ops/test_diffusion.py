@@ -152,6 +152,16 @@ def test_second_derivatives(device):
     assert_matches_reference(gradients, random_fields(2, (5, 6)), device)
 
 
+def test_second_derivatives_when_the_coefficient_depends_on_the_solution(device):
+    physics = pf.Diffusion(lambda u: 1 + u**2, extent=5)
+
+    def gradient(u):
+        with torch.autograd.graph.save_on_cpu():  # hooks, which torch.func would refuse
+            return torch.autograd.grad(physics(u, u).square().sum(), u, create_graph=True)[0]
+
+    assert_matches_reference(gradient, [torch.randn(2, 1, 5, 6)], device)
+
+
 VIEWS = {
     "column-major": lambda t: t.mT.contiguous().mT,
     "every-second-point": lambda t: t.repeat_interleave(2, dim=-1)[..., ::2],

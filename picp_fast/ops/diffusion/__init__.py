@@ -84,7 +84,8 @@ def _run_residual(
     weight: float = 0.0,
 ) -> Tensor:
     out = memory.empty(u.shape, u)
-    source, truth = (None if t is None else _packed(t) for t in (source, truth))
+    source = None if source is None else _packed(source)
+    truth = None if truth is None else _packed(truth)
     kernel = dispatch.implementation("diffusion", backend, u).residual
     if not kernel(_packed(u), _packed(k), source, uniform_source, truth, weight, stencil, harmonic, out):
         _check_coefficient(k)  # the kernel saw a fault, and only now is k read again, to name the place
@@ -111,10 +112,10 @@ def _backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
     needs_u, needs_k, needs_source = ctx.needs_input_grad[:3]
     du = dk = df = None
     if torch.is_grad_enabled():  # create_graph
-        _, pull_back = torch.func.vjp(
-            lambda u, k: reference.residual(u, k, 0.0, ctx.stencil, ctx.harmonic), u, k
-        )[:2]
-        du, dk = pull_back(cotangent)
+        # Aliases keep the derivatives partial when k was computed from u.
+        u, k = (t.view_as(t) if t.requires_grad else t.detach().requires_grad_() for t in (u, k))
+        recomposed = reference.residual(u, k, 0.0, ctx.stencil, ctx.harmonic)
+        du, dk = torch.autograd.grad(recomposed, (u, k), cotangent, create_graph=True)
     elif needs_k:
         du, dk = _GRADIENTS(u, k, cotangent, ctx.stencil, ctx.harmonic, ctx.backend, 2)
     elif needs_u:
