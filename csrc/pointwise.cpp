@@ -41,13 +41,13 @@ void linear_gradients(Index samples, Field<const float> g, Field<const float> x,
   GradientSum::total(parts, gradients.weight, gradients.bias);
 }
 
-void mlp(Index samples, Field<const float> x, Mlp layers, Field<float> out, int threads) {
+void mlp(Index samples, Field<const float> x, Mlp layers, Residual residual, Epilogue finish, int threads) {
+  const Field<float> out = finish.out;
   const Index width = layers.hidden;
   const Strided first{layers.first.weight, x.channels, 1}, second{layers.second.weight, width, 1};
   parallel(threads_for_layer(threads, samples, x.points, x.channels + out.channels, width), [&](Worker worker) {
     [[maybe_unused]] const FlushDenormals flush;
     const auto [inputs, hidden, sums] = reserve_tiles(x.channels, width, out.channels);
-    const Epilogue finish{layers.second.bias, false, out, {}};
     for_each_tile(worker, samples, x.points, tile_points, [&](Tile tile) {
       gather(x, tile, inputs);
       for (Index at = 0; at < tile.length; at += batch_lanes) {  // in strips, which stay in the first cache
@@ -57,9 +57,42 @@ void mlp(Index samples, Field<const float> x, Mlp layers, Field<float> out, int 
           store_batch(strip[h], Gelu(load_batch(strip[h], layers.first.bias[h])).value());
         matmul(out.channels, batch_lanes, width, second, strip, sums.from(0, at));
       }
+      for (Index channel = 0; channel < residual.x.channels; ++channel) {
+        const float gate = residual.gate[channel], *added = residual.x[tile][channel];
+        for_each_vector(tile.length, [&, row = sums[channel]](Index at, int count) PICP_INLINE_LAMBDA {
+          store(row + at, load(row + at) + gate * load(added + at, count));
+        });
+      }
       finish(sums, tile);
     });
   });
+}
+
+void residual_backward(Index samples, Field<const float> g, Field<const float> slope, Residual residual,
+                       Field<float> gated, Field<float> x_gradient, float* gate_gradient, int threads) {
+  constexpr Index run = 16 * tile_points;  // no channels meet here, so nothing needs to stay in cache
+  threads = threads_for_layer(threads, samples, g.points, g.channels, 4);
+  std::vector<double> parts(threads * g.channels);
+  parallel(threads, [&](Worker worker) {
+    [[maybe_unused]] const FlushDenormals flush;
+    for_each_tile(worker, samples, g.points, run, [&](Tile tile) {
+      for (Index channel = 0; channel < g.channels; ++channel) {
+        const Index start = g[tile][channel] - g.data;
+        const float gate = residual.gate[channel];
+        Floats sums{};
+        for_each_vector(tile.length, [=, &sums](Index offset, int count) PICP_INLINE_LAMBDA {
+          const Index at = start + offset;
+          Floats upstream = load(g.data + at, count);
+          if (slope) store(gated.data + at, upstream *= load(slope.data + at, count), count);
+          store(x_gradient.data + at, upstream * gate, count);
+          sums += upstream * load(residual.x.data + at, count);
+        });
+        parts[worker.index * g.channels + channel] += sum(sums);
+      }
+    });
+  });
+  for (Index at = parts.size(); at-- > g.channels;) parts[at - g.channels] += parts[at];
+  std::copy_n(parts.begin(), g.channels, gate_gradient);
 }
 
 void mlp_backward(Index samples, Field<const float> g, Field<const float> x, Mlp layers, Field<float> x_gradient,

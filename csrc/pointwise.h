@@ -24,7 +24,18 @@ struct Mlp {
   Affine<const float> first, second;
 };
 
-void mlp(Index samples, Field<const float> x, Mlp layers, Field<float> out, int threads);
+// A field that is added to the layers' result, with a factor for each channel. It may be absent.
+struct Residual {
+  Field<const float> x;
+  const float* gate = nullptr;
+};
+
+// finish(layers(x) + residual). The second layer's bias is the epilogue's.
+void mlp(Index samples, Field<const float> x, Mlp layers, Residual residual, Epilogue finish, int threads);
+
+// The gradients of the residual and its gate. Given GELU's slope, g is first multiplied by it, and kept in `gated`.
+void residual_backward(Index samples, Field<const float> g, Field<const float> slope, Residual residual,
+                       Field<float> gated, Field<float> x_gradient, float* gate_gradient, int threads);
 
 // x_gradient may be absent.
 void mlp_backward(Index samples, Field<const float> g, Field<const float> x, Mlp layers, Field<float> x_gradient,

@@ -33,10 +33,24 @@ void bind_linear_gradients(Grid<const float> g, Grid<const float> x, Tensor<floa
   linear_gradients(x.shape(0), upstream, inputs, affine_of(weight, bias, upstream.channels, inputs.channels), threads);
 }
 
-void bind_mlp(Grid<const float> x, Weight w1, Bias b1, Weight w2, Bias b2, Grid<float> out, int threads) {
+void bind_mlp(Grid<const float> x, Weight w1, Bias b1, Weight w2, Bias b2, std::optional<Grid<const float>> residual,
+              std::optional<Bias> gate, bool gelu, Grid<float> out, std::optional<Grid<float>> slope, int threads) {
   const auto from = field_of(x);
   const auto to = field_like(out, x);
-  mlp(x.shape(0), from, mlp_of(w1, b1, w2, b2, from.channels, to.channels), to, threads);
+  require(residual.has_value() == gate.has_value(), "a residual has a gate");
+  mlp(x.shape(0), from, mlp_of(w1, b1, w2, b2, from.channels, to.channels),
+      {twin_of(residual, out), gate ? bias_of(*gate, to.channels) : nullptr}, {b2.data(), gelu, to, twin_of(slope, out)},
+      threads);
+}
+
+void bind_residual_backward(Grid<const float> g, std::optional<Grid<const float>> slope, Grid<const float> residual,
+                            Bias gate, std::optional<Grid<float>> gated, Grid<float> dresidual,
+                            Tensor<float, 1> dgate, int threads) {
+  const auto upstream = field_of(g);
+  require(slope.has_value() == gated.has_value(), "a slope needs a place for its result");
+  residual_backward(g.shape(0), upstream, twin_of(slope, g),
+                    {twin_of(std::optional(residual), g), bias_of(gate, upstream.channels)}, twin_of(gated, g),
+                    twin_of(std::optional(dresidual), g), bias_of(dgate, upstream.channels), threads);
 }
 
 void bind_mlp_backward(Grid<const float> g, Grid<const float> x, Weight w1, Bias b1, Weight w2, Bias b2,
@@ -52,6 +66,7 @@ const Bindings bindings{[](nb::module_& module) {
   module.def("linear", &bind_linear, WithoutGil());
   module.def("linear_gradients", &bind_linear_gradients, WithoutGil());
   module.def("mlp", &bind_mlp, WithoutGil());
+  module.def("residual_backward", &bind_residual_backward, WithoutGil());
   module.def("mlp_backward", &bind_mlp_backward, WithoutGil());
 }};
 

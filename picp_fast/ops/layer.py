@@ -21,8 +21,8 @@ class FusedLayer:
     - `forward(x, *parameters, *options, training, backend)` gives y and, in training, `saved` more tensors
       for the backward pass, of which any may be None;
     - `fake` takes the same arguments and gives empty tensors of the same shapes;
-    - `backward(g, x, *parameters, *saved, wanted, backend)` gives a gradient for x and each parameter, or
-      None where it is not `wanted`.
+    - `backward(g, x, *parameters, *saved, *options, wanted, backend)` gives a gradient for x and each
+      parameter, or None where it is not `wanted`.
     """
 
     def __init__(
@@ -47,7 +47,7 @@ class FusedLayer:
         )
         self._backward_op = _register(
             f"{name}_backward",
-            ["Tensor g", *inputs, *extras, "bool[] wanted"],
+            ["Tensor g", *inputs, *extras, *options, "bool[] wanted"],
             "Tensor[]",
             self._wanted_gradients,
             self._fake_gradients,
@@ -87,7 +87,7 @@ class FusedLayer:
         # A graph that was traced for inference saved nothing.
         batched = not torch.compiler.is_compiling() and torch._C._functorch.is_legacy_batchedtensor(g)
         if ctx.training and not (torch.is_grad_enabled() or dispatch.transforms_active() or batched):
-            gradients = iter(self._backward_op(g, *tensors, wanted, ctx.backend))
+            gradients = iter(self._backward_op(g, *tensors, *ctx.options, wanted, ctx.backend))
         else:
             gradients = iter(self._reference_gradients(g, tensors[: self._tensors], ctx.options, wanted))
         return tuple(next(gradients) if need else None for need in needed)
@@ -169,5 +169,5 @@ def check_field(x: Tensor, channels: int, axes: int | None = None) -> None:
 
 
 def check_parameter(name: str, parameter: Tensor | None, *shape: int) -> None:
-    if parameter is not None and (parameter.shape != shape or 0 in shape):
-        raise ValueError(f"expected a non-empty {name} of shape {shape}, got {tuple(parameter.shape)}")
+    if parameter is not None and parameter.shape != shape:
+        raise ValueError(f"expected a {name} of shape {shape}, got {tuple(parameter.shape)}")

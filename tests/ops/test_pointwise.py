@@ -1,5 +1,6 @@
 import math
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -24,6 +25,8 @@ def test_reference_is_a_pair_of_convolutions():
     assert relative_error(linear(x, w1, b1), hidden) < 1e-14
     expected = functional.conv2d(functional.gelu(hidden), w2[..., None, None], b2)
     assert relative_error(mlp(x, w1, b1, w2, b2), expected) < 1e-14
+    gated = mlp(x, w1, b1, w2, b2, x[:, :2], b2, gelu=True)
+    assert relative_error(gated, functional.gelu(expected + b2[:, None, None] * x[:, :2])) < 1e-14
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -44,7 +47,7 @@ def test_linear_matches_reference(device, seed):
         (3, 64, 32),
         (7, 45, 5),
         (64, 130, 2),
-        (128, 20, 100),
+        (50, 20, 60),
         (130, 9, 2),
     ],
 )
@@ -52,6 +55,15 @@ def test_linear_matches_reference(device, seed):
 def test_mlp_matches_reference(device, inputs, hidden, outputs, seed):
     x = random_field(random.Random(f"{inputs} {seed}"), inputs)
     assert_matches_reference(mlp, [x, *layer(inputs, hidden), *layer(hidden, outputs)], device)
+
+
+@pytest.mark.parametrize(("inputs", "hidden", "outputs"), [(32, 16, 32), (5, 70, 9), (3, 4, 2), (70, 8, 70)])
+@pytest.mark.parametrize("gelu", [False, True])
+def test_mlp_with_residual_matches_reference(device, inputs, hidden, outputs, gelu):
+    x = random_field(random.Random(inputs), inputs)
+    residual = [torch.randn(len(x), outputs, *x.shape[2:]), torch.randn(outputs)]
+    tensors = [x, *layer(inputs, hidden), *layer(hidden, outputs), *residual]
+    assert_matches_reference(partial(mlp, gelu=gelu), tensors, device)
 
 
 def test_gelu_and_its_slope_at_every_point(device):
@@ -78,7 +90,14 @@ def test_sums_over_millions_of_points_keep_their_digits():
 @pytest.mark.parametrize("threads", [1, 3, 7])
 def test_any_thread_count(set_threads, threads):
     set_threads(threads)
-    assert_matches_reference(mlp, [torch.randn(1, 20, 2500), *layer(20, 128), *layer(128, 2)], "cpu")
+    tensors = [
+        torch.randn(1, 20, 30_000),
+        *layer(20, 16),
+        *layer(16, 5),
+        torch.randn(1, 5, 30_000),
+        torch.randn(5),
+    ]
+    assert_matches_reference(partial(mlp, gelu=True), tensors, "cpu")
 
 
 def test_bad_layers_name_what_was_expected():
@@ -93,5 +112,9 @@ def test_bad_layers_name_what_was_expected():
 
 def test_registration():
     x, *parameters = (t.requires_grad_() for t in (torch.randn(2, 3, 9), *layer(3, 5), *layer(5, 2)))
-    for op, tensors in ((torch.ops.picp_fast.linear, parameters[:2]), (torch.ops.picp_fast.mlp, parameters)):
-        assert set(torch.library.opcheck(op, (x, *tensors, True, "cpu")).values()) == {"SUCCESS"}
+    residual = torch.randn(2, 2, 9, requires_grad=True), parameters[3], True
+    for op, rest in (
+        (torch.ops.picp_fast.linear, parameters[:2]),
+        (torch.ops.picp_fast.mlp, [*parameters, *residual]),
+    ):
+        assert set(torch.library.opcheck(op, (x, *rest, True, "cpu")).values()) == {"SUCCESS"}

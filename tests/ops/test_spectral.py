@@ -96,6 +96,28 @@ def test_resizing_matches_reference(device, shape):
     assert_matches_reference(partial(spectral_conv, output_shape=shape), inputs, device)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_listed_frequencies_match_reference(device, seed):
+    rng = random.Random(seed)
+    grid, shape = ([rng.randint(4, 21) for _ in range(2 + seed % 2)] for _ in range(2))
+    frequencies = [
+        list(zip(rng.sample(range(n), 4), rng.sample(range(-m, 0), 4), strict=True))
+        for n, m in zip(grid[:-1], shape[:-1], strict=True)
+    ]
+    inputs = operands(2, 2, 3, grid, [4] * len(grid), block=False)
+    assert_matches_reference(
+        partial(spectral_conv, output_shape=shape, frequencies=frequencies), inputs, device
+    )
+
+
+def test_listed_frequencies_move_a_wave():
+    def wave(k):
+        return torch.cos(2 * math.pi * (k * torch.arange(9)[:, None] / 9 + torch.arange(8) / 8))[None, None]
+
+    y = spectral_conv(wave(2) + wave(3), unit_weight(1, 2), frequencies=[[(2, -1)]])
+    assert relative_error(y, wave(-1)) < 1e-6
+
+
 def unit_weight(*modes):
     return torch.tensor([1.0, 0.0]).expand(1, 1, *modes, 2)
 
@@ -173,6 +195,8 @@ def test_any_thread_count(set_threads, threads, grid, modes):
         ({"weight": torch.ones(3, 2, 4, 3)}, ValueError, r"\(inputs, outputs, \*modes, 2\)"),
         ({"skip": torch.ones(3, 2)}, ValueError, r"skip weight of shape \(2, 3\)"),
         ({"bias": torch.ones(3)}, ValueError, r"bias of shape \(2,\)"),
+        ({"frequencies": [[(0, 0)]]}, ValueError, r"\[4\] pairs"),
+        ({"frequencies": [[(0, 0), (1, 1), (2, 2), (8, 3)]]}, ValueError, "differ on 8 points"),
         ({"output_shape": (4,)}, ValueError, "2 positive sizes"),
         ({"output_shape": (4, 4), "skip": torch.ones(2, 3)}, ValueError, "input's grid"),
     ],
@@ -186,7 +210,7 @@ def test_bad_input_names_what_was_expected(change, error, message):
 def test_registration(training):
     tensors = [t.requires_grad_(training) for t in operands(2, 3, 2, (6, 7), (4, 3), block=True)]
     results = torch.library.opcheck(
-        torch.ops.picp_fast.spectral_conv, (*tensors, (6, 7), True, training, "cpu")
+        torch.ops.picp_fast.spectral_conv, (*tensors, (6, 7), True, [], training, "cpu")
     )
     assert set(results.values()) == {"SUCCESS"}
 

@@ -1,8 +1,10 @@
 """Layers that act on each point's channels alone."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -11,7 +13,7 @@ from picp_fast.ops.layer import FusedLayer, Gradients, check_field, check_parame
 from picp_fast.ops.pointwise import reference
 
 # A GPU holds the fused layer's inputs and outputs in registers. Past this width arithmetic dominates anyway.
-WIDEST_FUSED = 128
+_WIDEST_FUSED = {"triton": 64}
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -21,15 +23,27 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _linear(x, (weight, bias))
 
 
-def mlp(x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
-    """`linear(gelu(linear(x, w1, b1)), w2, b2)`, without storing the hidden layer in either direction."""
+def mlp(
+    x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor, residual: Tensor | None = None,
+    gate: Tensor | None = None, *, gelu: bool = False,
+) -> Tensor:  # fmt: skip
+    """`linear(gelu(linear(x, w1, b1)), w2, b2)`, without storing the hidden layer in either direction.
+
+    A `residual`, shaped like the result, is added to it, times `gate`, which has a factor per channel.
+    That sum can go through a last GELU.
+    """
     _check_layer(w1, b1)
     _check_layer(w2, b2)
     check_parameter("second weight", w2, len(w2), len(w1))
     check_field(x, w1.shape[1])
-    if max(w1.shape[1], len(w2)) > WIDEST_FUSED:
-        return linear(functional.gelu(linear(x, w1, b1)), w2, b2)
-    return _mlp(x, (w1, b1, w2, b2))
+    if (residual is None) != (gate is None) or (gelu and residual is None):
+        raise ValueError("expected a residual and its gate together, and a last GELU only with them")
+    check_parameter("residual", residual, *_output_shape(x, w2))
+    check_parameter("gate", gate, len(w2))
+    if max(w1.shape[1], len(w2)) > _WIDEST_FUSED.get(dispatch.choose(x), math.inf):
+        y = linear(functional.gelu(linear(x, w1, b1)), w2, b2)
+        return reference.add_residual(y, residual, gate, gelu)
+    return _mlp(x, (w1, b1, w2, b2, residual, gate), gelu)
 
 
 def _check_layer(weight: Tensor, bias: Tensor | None) -> None:
@@ -56,18 +70,31 @@ def _linear_backward(
     return dx, *(kernels.linear_gradients(g, x) if any(wanted[1:]) else (None, None))
 
 
-def _mlp_forward(
-    x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor, training: bool, backend: str
-) -> Tensor:
-    out = memory.empty(_output_shape(x, w2), x)
-    dispatch.implementation("pointwise", backend, x).mlp(x, w1, b1, w2, b2, out)
-    return out
+def _mlp_forward(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor | None]:
+    *parameters, gelu, training, backend = arguments
+    out = memory.empty(_output_shape(x, parameters[2]), x)
+    slope = memory.empty(out.shape, out) if gelu and training else None
+    dispatch.implementation("pointwise", backend, x).mlp(x, *parameters, gelu, out, slope)
+    return out, slope
+
+
+def _mlp_fake(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor | None]:
+    *parameters, gelu, training, _ = arguments
+    out = x.new_empty(_output_shape(x, parameters[2]))
+    return out, torch.empty_like(out) if gelu and training else None
 
 
 def _mlp_backward(g: Tensor, x: Tensor, *arguments: Any) -> Gradients:
-    *parameters, wanted, backend = arguments
+    *layers, residual, gate, slope, _, wanted, backend = arguments
+    kernels = dispatch.implementation("pointwise", backend, x)
+    dresidual = dgate = None
+    if residual is not None:
+        gated = None if slope is None else memory.empty(g.shape, g)
+        dresidual = memory.empty(residual.shape, residual)
+        dgate = kernels.residual_backward(g, slope, residual, gate, gated, dresidual)
+        g = g if gated is None else gated
     dx = memory.empty(x.shape, x) if wanted[0] else None
-    return dx, *dispatch.implementation("pointwise", backend, x).mlp_backward(g, x, *parameters, dx)
+    return dx, *kernels.mlp_backward(g, x, *layers, dx), dresidual, dgate
 
 
 _linear = FusedLayer(
@@ -80,9 +107,11 @@ _linear = FusedLayer(
 )
 _mlp = FusedLayer(
     "mlp",
-    parameters=("Tensor w1", "Tensor b1", "Tensor w2", "Tensor b2"),
+    parameters=("Tensor w1", "Tensor b1", "Tensor w2", "Tensor b2", "Tensor? residual", "Tensor? gate"),
+    options=("bool gelu",),
+    saved=1,
     reference=reference.mlp,
     forward=_mlp_forward,
-    fake=lambda x, w1, b1, w2, *_: x.new_empty(_output_shape(x, w2)),
+    fake=_mlp_fake,
     backward=_mlp_backward,
 )

@@ -15,8 +15,19 @@ def linear_gradients(g: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     return weight, bias
 
 
-def mlp(x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor, out: Tensor) -> None:
-    native.call("mlp", x, w1, b1, w2, b2, out)
+def mlp(
+    x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor, residual: Tensor | None, gate: Tensor | None,
+    gelu: bool, out: Tensor, slope: Tensor | None,
+) -> None:  # fmt: skip
+    native.call("mlp", x, w1, b1, w2, b2, residual, gate, gelu, out, slope)
+
+
+def residual_backward(
+    g: Tensor, slope: Tensor | None, residual: Tensor, gate: Tensor, gated: Tensor | None, dresidual: Tensor
+) -> Tensor:
+    dgate = memory.empty(gate.shape, gate)
+    native.call("residual_backward", g, slope, residual, gate, gated, dresidual, dgate)
+    return dgate
 
 
 def mlp_backward(

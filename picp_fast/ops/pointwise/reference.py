@@ -9,8 +9,17 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return add_bias(torch.einsum("oi,bi...->bo...", weight, x), bias)
 
 
-def mlp(x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
-    return linear(functional.gelu(linear(x, w1, b1)), w2, b2)
+def mlp(
+    x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor, residual: Tensor | None, gate: Tensor | None,
+    gelu: bool,
+) -> Tensor:  # fmt: skip
+    return add_residual(linear(functional.gelu(linear(x, w1, b1)), w2, b2), residual, gate, gelu)
+
+
+def add_residual(y: Tensor, residual: Tensor | None, gate: Tensor | None, gelu: bool) -> Tensor:
+    if residual is not None and gate is not None:
+        y = y + (gate.view(-1, *[1] * (y.ndim - 2)) * residual).to(y.dtype)
+    return functional.gelu(y) if gelu else y
 
 
 def add_bias(y: Tensor, bias: Tensor | None) -> Tensor:

@@ -34,6 +34,7 @@ def spectral_conv(
     *,
     gelu: bool = False,
     output_shape: Sequence[int] | None = None,
+    frequencies: Sequence[Sequence[tuple[int, int]]] | None = None,
 ) -> Tensor:
     """`irfftn(weight · rfftn(x)) + skip · x + bias`, through GELU if asked, on the kept modes alone.
 
@@ -41,6 +42,9 @@ def spectral_conv(
     imaginary parts last. On a leading axis of K modes, entry j is frequency j - K//2; on the last it is j.
     Modes that a grid cannot hold are left out. `skip` is `(outputs, inputs)`. `output_shape` evaluates the
     result on another grid of the same domain.
+
+    `frequencies` serves other conventions: for each leading axis, and each entry of the weight along it, the
+    frequency that it reads and the frequency that it writes.
     """
     if not 4 <= weight.ndim <= 6 or weight.shape[-1] != 2 or weight.numel() == 0:
         raise ValueError(
@@ -59,12 +63,30 @@ def spectral_conv(
         if skip is not None and output_grid != grid:
             raise ValueError(f"a skip needs the output on the input's grid {grid}, got {output_grid}")
         smallest = tuple([min(sizes) for sizes in zip(grid, output_grid, strict=True)])
-    return _spectral_conv(x, (_cropped(weight, smallest), skip, bias), output_grid, gelu)
+    weight = _cropped(weight, smallest, leading=frequencies is None)
+    listed = [] if frequencies is None else _listed(frequencies, weight.shape[2:-2], grid, output_grid)
+    return _spectral_conv(x, (weight, skip, bias), output_grid, gelu, listed)
 
 
-def _cropped(weight: Tensor, grid: Sequence[int]) -> Tensor:
-    *leading, last, _ = weight.shape[2:]
-    for axis, modes in enumerate(leading):
+def _listed(
+    frequencies: Sequence[Sequence[tuple[int, int]]], modes: Sequence[int], *grids: Sequence[int]
+) -> list[int]:
+    """The frequencies that are read and then those that are written, each as its alias nearest to 0."""
+    if [len(pairs) for pairs in frequencies] != list(modes):
+        raise ValueError(f"expected {list(modes)} pairs of frequencies for the weight's leading axes")
+    listed = []
+    for side, grid in enumerate(grids):
+        for pairs, size in zip(frequencies, grid, strict=False):
+            aliases = [(pair[side] + size // 2) % size - size // 2 for pair in pairs]
+            if len(set(aliases)) < len(aliases):
+                raise ValueError(f"expected frequencies that differ on {size} points, got {list(pairs)}")
+            listed += aliases
+    return listed
+
+
+def _cropped(weight: Tensor, grid: Sequence[int], leading: bool) -> Tensor:
+    *centred, last, _ = weight.shape[2:]
+    for axis, modes in enumerate(centred if leading else []):
         if modes > grid[axis]:
             weight = weight.narrow(2 + axis, modes // 2 - grid[axis] // 2, grid[axis])
     return weight.narrow(-2, 0, grid[-1] // 2 + 1) if last > grid[-1] // 2 + 1 else weight
@@ -72,13 +94,18 @@ def _cropped(weight: Tensor, grid: Sequence[int]) -> Tensor:
 
 @lru_cache(maxsize=256)
 def _plan(
-    grid: Sequence[int], output_grid: Sequence[int], modes: Sequence[int], kernels: ModuleType
+    grid: Sequence[int],
+    output_grid: Sequence[int],
+    modes: Sequence[int],
+    listed: Sequence[int],
+    kernels: ModuleType,
 ) -> tuple[Basis, Basis, ModuleType]:
     """The two bases, and the module that transforms with them."""
-    source, target = layer_bases(grid, output_grid, modes)
+    source, target = layer_bases(grid, output_grid, modes, listed)
     tables_pay = all(
-        source.highest(axis) <= kernels.MOST_MODES and modes[axis] * max(sizes) <= _LARGEST_TABLE
-        for axis, sizes in enumerate(zip(grid, output_grid, strict=True))
+        basis.highest(axis) <= min(kernels.MOST_MODES, _LARGEST_TABLE // size)
+        for basis in (source, target)
+        for axis, size in enumerate(basis.grid)
     )
     return source, target, kernels if tables_pay else fft
 
@@ -90,12 +117,13 @@ def _forward(
     bias: Tensor | None,
     output_grid: Sequence[int],
     gelu: bool,
+    listed: Sequence[int],
     training: bool,
     backend: str,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     kernels = dispatch.implementation("spectral", backend, x)
     (batch, inputs, *grid), (_, outputs, *modes, _) = x.shape, weight.shape
-    source, target, transforms = _plan(tuple(grid), tuple(output_grid), tuple(modes), kernels)
+    source, target, transforms = _plan(tuple(grid), tuple(output_grid), tuple(modes), tuple(listed), kernels)
 
     spectrum: Tensor | None = memory.empty((batch, inputs, *modes, 2), weight)
     transforms.analyze(x, source, None, None, spectrum)
@@ -109,7 +137,7 @@ def _forward(
 
 
 def _fake_forward(x: Tensor, weight: Tensor, *arguments: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    *_, output_grid, gelu, training, _ = arguments
+    *_, output_grid, gelu, _, training, _ = arguments
     y = x.new_empty(x.shape[0], weight.shape[1], *output_grid)
     spectrum = weight.new_empty(*x.shape[:2], *weight.shape[2:]) if training else None
     return y, spectrum, torch.empty_like(y) if gelu and training else None
@@ -123,11 +151,14 @@ def _backward(
     bias: Tensor | None,
     spectrum: Tensor,
     slope: Tensor | None,
+    output_grid: Sequence[int],
+    gelu: bool,
+    listed: Sequence[int],
     wanted: Sequence[bool],
     backend: str,
 ) -> Gradients:
     kernels = dispatch.implementation("spectral", backend, x)
-    source, target, transforms = _plan(x.shape[2:], g.shape[2:], weight.shape[2:-1], kernels)
+    source, target, transforms = _plan(x.shape[2:], g.shape[2:], weight.shape[2:-1], tuple(listed), kernels)
     dx = dweight = dskip = dbias = None
 
     dz = g if slope is None else memory.empty(g.shape, g)
@@ -152,7 +183,7 @@ def _backward(
 _spectral_conv = FusedLayer(
     "spectral_conv",
     parameters=("Tensor weight", "Tensor? skip", "Tensor? bias"),
-    options=("SymInt[] output_grid", "bool gelu"),
+    options=("SymInt[] output_grid", "bool gelu", "int[] listed"),
     saved=2,
     reference=reference.spectral_conv,
     forward=_forward,

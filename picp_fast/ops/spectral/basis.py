@@ -17,11 +17,11 @@ class Basis(NamedTuple):
     """
 
     grid: tuple[int, ...]
-    frequencies: tuple[range, ...]
+    frequencies: tuple[Sequence[int], ...]
     normalized: bool
 
     def highest(self, axis: int) -> int:
-        return max(abs(self.frequencies[axis][0]), abs(self.frequencies[axis][-1]))
+        return max(map(abs, self.frequencies[axis]))
 
     def slots(self, axis: int) -> list[int]:
         """Where the spectrum keeps each of the frequencies -highest..highest; -1 if nowhere."""
@@ -41,10 +41,21 @@ class Basis(NamedTuple):
         return np.stack([waves[0], -waves[1]], axis=1).reshape(-1, size)
 
 
-def layer_bases(grid: Sequence[int], output_grid: Sequence[int], modes: Sequence[int]) -> tuple[Basis, Basis]:
-    """The bases on each side of a weight with `modes` entries per axis, centred on 0 except on the last."""
-    frequencies = (*[range(-(m // 2), m - m // 2) for m in modes[:-1]], range(modes[-1]))
-    return Basis(tuple(grid), frequencies, True), Basis(tuple(output_grid), frequencies, False)
+def layer_bases(
+    grid: Sequence[int], output_grid: Sequence[int], modes: Sequence[int], listed: Sequence[int] = ()
+) -> tuple[Basis, Basis]:
+    """The bases on each side of a weight with `modes` entries per axis. The last axis starts at frequency 0.
+
+    Leading axes are centred on it, unless their frequencies are `listed`: all the inputs', then the outputs'.
+    """
+    leading: list[Sequence[int]] = []
+    for count in [*modes[:-1], *modes[:-1]]:
+        leading.append(tuple(listed[:count]) or range(-(count // 2), count - count // 2))
+        listed = listed[count:]
+    axes, last = len(modes) - 1, range(modes[-1])
+    return Basis(tuple(grid), (*leading[:axes], last), True), Basis(
+        tuple(output_grid), (*leading[axes:], last), False
+    )
 
 
 def _waves(frequencies: Sequence[int], size: int) -> NDArray[np.float64]:

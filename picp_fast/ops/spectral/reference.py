@@ -18,8 +18,9 @@ def spectral_conv(
     bias: Tensor | None,
     output_grid: Sequence[int],
     gelu: bool,
+    listed: Sequence[int],
 ) -> Tensor:
-    source, target = layer_bases(x.shape[2:], output_grid, weight.shape[2:-1])
+    source, target = layer_bases(x.shape[2:], output_grid, weight.shape[2:-1], listed)
     if len(x) == 0:  # FFT libraries refuse an empty batch; the sum keeps the result in the graph
         y = x.new_zeros(0, weight.shape[1], *output_grid) + (x.sum() + weight.sum())
     else:
@@ -54,7 +55,9 @@ def synthesize(spectrum: Tensor, basis: Basis) -> Tensor:
 
 def _bins(basis: Basis, axis: int, like: Tensor) -> Tensor:
     kept = basis.frequencies[axis]
-    return torch.arange(kept.start, kept.stop, device=like.device) % basis.grid[axis]
+    if isinstance(kept, range):  # made on the device, which a CUDA graph can capture
+        return torch.arange(kept.start, kept.stop, device=like.device) % basis.grid[axis]
+    return torch.tensor(kept, device=like.device) % basis.grid[axis]
 
 
 def _counts(basis: Basis, like: Tensor) -> Tensor:
