@@ -22,7 +22,6 @@ from picp_fast.ops.diffusion.stencil import NUMBERS_PER_AXIS, pins
 class Tile(NamedTuple):
     steps: int
     warps: int
-    registers: int | None = None
 
 
 def walk(
@@ -47,7 +46,7 @@ def walk(
     grid[-1:-1], axes[-1:-1] = [1] * (3 - dimensions), [None] * (3 - dimensions)
     depth, height, width = grid
     vector = 4 if width % 4 == 0 else 1
-    steps, warps, registers = tiles[dimensions, vector]
+    steps, warps = tiles[dimensions, vector]
     columns, block = batch * -(-depth // steps) * height * (width // vector), 32 * warps
     launch.launch(
         kernel,
@@ -59,7 +58,6 @@ def walk(
         STEPS=steps,
         BLOCK=block,
         num_warps=warps,
-        maxnreg=registers,
     )
 
 
