@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -25,21 +25,27 @@ def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> Non
         kernel[(programs,)](*arguments, **constants)
         return
     device = arguments[0].get_device()
-    if device != torch._C._cuda_getDevice():  # type: ignore[attr-defined, unused-ignore]
+    if device != torch._C._cuda_getDevice():
         with torch.cuda.device(device):
-            return launch(kernel, programs, *arguments, **constants)
+            launch(kernel, programs, *arguments, **constants)
+        return
 
     # Triton's own look-up takes twice as long as the launch, and as long as a small layer's kernels.
-    key: list[Hashable] = [id(kernel), device, *constants, *constants.values()]
+    key: list[object] = [id(kernel), device, *constants, *constants.values()]
     values = _specialize(arguments, key)
     if (found := _compiled.get(frozen := tuple(key))) is None:
+        for parameter, value in zip(kernel.params, arguments, strict=False):
+            if parameter.annotation_type == "i32" and value >= 2**31:  # Triton would wrap it, silently
+                raise OverflowError(
+                    f"the tensor is too large: {value:,} {parameter.name} need more than 32 bits"
+                )
         compiled = _compile_and_run(kernel, programs, arguments, constants)
         _compiled[frozen] = compiled, [constants[name] for name in kernel.arg_names[len(arguments) :]]
     else:
         found[0][programs, 1, 1](*values, *found[1], stream=torch._C._cuda_getCurrentRawStream(device))
 
 
-def _specialize(arguments: Sequence[Any], key: list[Hashable]) -> list[Any]:
+def _specialize(arguments: Sequence[Any], key: list[object]) -> list[Any]:
     """The arguments with tensors as addresses. Adds to `key` all that Triton compiles into a kernel."""
     values = []
     for value in arguments:
@@ -70,11 +76,21 @@ def _compile_and_run(kernel: Any, programs: int, arguments: Sequence[Any], const
     )
 
 
+class Card(NamedTuple):
+    multiprocessors: int
+    hopper: bool  # its matrix units read shared memory; on other cards both operands take registers
+
+
+def card(x: Tensor) -> Card:
+    """What tiles are chosen by. Under the interpreter, a small H100."""
+    return _card(x.get_device()) if x.is_cuda else Card(2, True)
+
+
 def multiprocessors(x: Tensor) -> int:
-    """How many multiprocessors the card of `x` has; a small number under the interpreter."""
-    return _multiprocessors(x.get_device()) if x.is_cuda else 2
+    return card(x).multiprocessors
 
 
 @cache
-def _multiprocessors(device: int) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
+def _card(device: int) -> Card:
+    properties = torch.cuda.get_device_properties(device)
+    return Card(properties.multi_processor_count, properties.major == 9)

@@ -14,7 +14,10 @@ def python(code, **environment):
     variables = {
         name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"
     } | environment
-    code = f"import sys, torch, picp_fast as pf; layer = pf.SpectralConv(1, 1, 2); x = torch.ones(1, 1, 8)\n{code}"
+    code = (
+        "import sys, torch, picp_fast as pf\nlayer, x = pf.SpectralConv(1, 1, 2), torch.ones(1, 1, 8)\n"
+        + code
+    )
     return subprocess.run([sys.executable, "-c", code], env=variables, capture_output=True, text=True)
 
 

@@ -1,0 +1,73 @@
+"""A basis's tables on the GPU, already split for exact products and padded to whole tiles."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from picp_fast.ops.spectral.basis import Basis
+from picp_fast.ops.triton_math import PADDING, split_table
+
+
+class Axis(NamedTuple):
+    analysis: Tensor  # a row per wave, summed over points
+    synthesis: Tensor  # a row per point, summed over waves
+    slots: Tensor  # `(2, PADDING)`: where the spectrum keeps +k and -k; -1 if nowhere
+    highest: int
+
+
+_in_graphs: dict[int, tuple[Axis, ...]] = {}
+
+
+def tables(basis: Basis, x: Tensor) -> tuple[Axis, ...]:
+    axes = _cached(basis, x.device)
+    if x.is_cuda and torch.cuda.is_current_stream_capturing():
+        _in_graphs[id(axes)] = axes  # a graph keeps their addresses, so they must outlive the cache
+    return axes
+
+
+@lru_cache(maxsize=64)
+def _cached(basis: Basis, device: torch.device) -> tuple[Axis, ...]:
+    # torch.compile sends this thread's allocations to its CUDA graphs' pool, where nothing may stay.
+    with ThreadPoolExecutor(1) as elsewhere:
+        return tuple(elsewhere.map(lambda axis: _build(basis, axis, device), range(len(basis.grid))))
+
+
+def _build(basis: Basis, axis: int, device: torch.device) -> Axis:
+    highest, slots = basis.highest(axis), np.full((2, PADDING.value), -1, dtype=np.int32)
+    if axis == len(basis.grid) - 1:
+        waves = basis.last_table()
+    else:
+        waves = np.stack(list(basis.leading_tables(axis)), axis=1).reshape(
+            2 * highest + 2, -1
+        )  # cos, sin, ...
+        slots[0, : highest + 1] = basis.slots(axis)[highest:]
+        slots[1, 1 : highest + 1] = basis.slots(axis)[:highest][::-1]
+    arrays = split_table(waves), split_table(waves.T), slots
+    analysis, synthesis, on_device = (torch.from_numpy(array).to(device) for array in arrays)
+    return Axis(analysis, synthesis, on_device, highest)
+
+
+@triton.jit
+def times_i(z: tl.tensor) -> tl.tensor:
+    """z is `(planes, frequencies, columns)`, with real and imaginary parts in turn."""
+    real, imaginary = tl.split(z.reshape(z.shape[0], z.shape[1], z.shape[2] // 2, 2))
+    return tl.join(-imaginary, real).reshape(z.shape)
+
+
+@triton.jit
+def mode_rows(
+    spectrum: tl.tensor, slots: tl.tensor, plane: tl.tensor, column: tl.tensor, planes: int,
+    MODES: tl.constexpr, COLUMNS: tl.constexpr, FREQUENCIES: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Pointers to `(planes, frequencies, columns)` of a spectrum, for one sign's slots, and their mask."""
+    slot = tl.load(slots + tl.arange(0, FREQUENCIES))[None, :, None]
+    plane, column = plane[:, None, None], column[None, None, :]
+    return spectrum + (plane * MODES + slot) * COLUMNS + column, (slot >= 0) & (plane < planes) & (
+        column < COLUMNS
+    )
