@@ -1,6 +1,7 @@
 """Fast Fourier Neural Operator layers, and physics-informed conformal prediction."""
 
 from picp_fast import ops
+from picp_fast.adapters import accelerate, acceleration_report
 from picp_fast.conformal import ConformalPredictor, Fraction, conformal_quantile
 from picp_fast.nn import FNO, SpectralConv
 from picp_fast.ops import backend
@@ -20,6 +21,8 @@ __all__ = [
     "Normalize",
     "SpectralConv",
     "Surrogate",
+    "accelerate",
+    "acceleration_report",
     "backend",
     "conformal_quantile",
     "ops",

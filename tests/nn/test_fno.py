@@ -168,7 +168,7 @@ def test_meta_device():
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 2e-2), (torch.float16, 3e-3)])
 def test_autocast(device, dtype, tolerance):
-    """The tolerances are a few roundings to the type. Ten points is not a size that half-precision cuFFT takes."""
+    """The tolerances are a few roundings to the type. Half-precision cuFFT would refuse this grid."""
     model, x = small_fno(modes=(2, 2, 2)).to(device), torch.randn(1, 2, 5, 5, 10, device=device)
     with torch.autocast(device.type, dtype):
         y = model(x)

@@ -1,0 +1,163 @@
+import copy
+import pickle
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import picp_fast as pf
+from tests.adapters.support import Block, Layer, assert_all_replaced, assert_same, entry
+from tests.support import relative_error
+
+
+@pytest.fixture
+def model():
+    return nn.Sequential(Block(), nn.BatchNorm2d(4), Block())
+
+
+@pytest.fixture
+def x():
+    return torch.randn(2, 4, 8, 8)
+
+
+def ran_fft(function):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        function()
+    return any("fft" in event.name for event in profile.events())
+
+
+def test_shares_parameters_and_leaves_the_original(model, x):
+    fast = pf.accelerate(model, example=x)
+    assert [*map(id, fast.parameters())] == [*map(id, model.parameters())]
+    assert list(fast.state_dict()) == list(model.state_dict())
+    assert repr(fast) == repr(model)
+    assert isinstance(fast[0], Block)
+    assert not ran_fft(lambda: fast(x).sum().backward())
+    assert ran_fft(lambda: model(x))
+    assert not fast.eval().training
+    assert model.training
+
+
+def test_checks_leave_no_mark(model, x):
+    expected, random_state = copy.deepcopy(model), torch.get_rng_state()
+    fast = pf.accelerate(model, example=(x,))
+    fast(x[:1]), expected(x[:1])
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert all(p.grad is None for p in fast.parameters())
+    assert fast[1].num_batches_tracked == 1
+    assert relative_error(fast[1].running_var, expected[1].running_var) < 1e-6
+
+
+def test_hooks_fire_once_whenever_they_were_added(model, x):
+    seen = []
+    handle = model[0].w.register_forward_hook(lambda module, inputs, y: seen.append("skip") or 2 * y)
+    model[2].register_forward_pre_hook(lambda *_: seen.append("block"))
+    fast = pf.accelerate(model, strict=True)
+    fast(x)
+    assert seen == ["skip", "block"]
+    assert_same(fast, model, x)
+    handle.remove()
+    fast[2].conv.register_full_backward_hook(lambda *_: seen.append("backward"))
+    seen.clear()
+    fast(x).sum().backward()
+    with nn.modules.module.register_module_forward_hook(
+        lambda m, *_: seen.append(m) if m is fast[0].w else None
+    ):
+        fast(x)
+    assert seen == ["block", "backward", fast[0].w, "block"]
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), pf.accelerate])
+def test_copies_are_accelerated_too(model, x, duplicate):
+    fast = duplicate(pf.accelerate(model, example=x))
+    assert_same(fast, model, x)
+    assert_all_replaced(fast)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_first_call_inside_a_checkpoint(model, x, reentrant):
+    fast, x = pf.accelerate(model), x.requires_grad_()
+    checkpoint(fast, x, use_reentrant=reentrant).square().sum().backward()
+    assert relative_error(x.grad, *torch.autograd.grad(model(x).square().sum(), x)) < 1e-5
+    assert_all_replaced(fast)
+
+
+def test_inference_mode_and_threads(model, x):
+    fast = pf.accelerate(model.eval())
+    with ThreadPoolExecutor(3) as pool:
+        for y in pool.map(torch.inference_mode()(fast), [x] * 6):
+            assert relative_error(y, model(x)) < 1e-5
+    assert_same(fast, model, x)
+    assert_all_replaced(fast)
+
+
+def test_higher_and_forward_derivatives(model, x):
+    def second(model):
+        (slope,) = torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)
+        return torch.view_as_real(
+            torch.autograd.grad(slope.square().sum(), model[0].conv.weights2)[0].resolve_conj()
+        )
+
+    fast, x = pf.accelerate(model.eval()), x.requires_grad_()
+    assert relative_error(second(fast), second(model)) < 1e-5
+    assert relative_error(torch.func.jvp(fast, (x,), (x,))[1], torch.func.jvp(model, (x,), (x,))[1]) < 1e-5
+
+
+def test_swapped_parameters_are_used(model, x):
+    fast = pf.accelerate(model, example=x)
+    doubled = {name: 2 * p for name, p in model.named_parameters()}
+    call = torch.func.functional_call
+    assert relative_error(call(fast, doubled, x), call(model, doubled, x)) < 1e-5
+    assert_all_replaced(fast)
+
+
+def test_compiling_gives_the_same_result(model, x):
+    compiled = torch.compile(pf.accelerate(model.eval()), backend="eager", fullgraph=True)
+    assert relative_error(compiled(x), model(x)) < 1e-5
+
+
+def test_autocast_keeps_the_originals_types(x):
+    block = Block()
+    fast = pf.accelerate(block)
+    with torch.autocast("cpu"):
+        assert relative_error(fast(x), block(x)) < 1e-5
+    assert entry(fast, "conv").replaced == ("classic",), str(pf.acceleration_report(fast))
+
+
+def test_bad_input_raises_the_originals_error(model):
+    with pytest.raises(RuntimeError, match="einsum"):
+        pf.accelerate(model)(torch.ones(2, 3, 8, 8))
+
+
+def test_strict_and_the_report():
+    class SpectralConv4d(nn.Module):
+        pass
+
+    with pytest.raises(RuntimeError, match="no spectral layer was found"):
+        pf.accelerate(nn.Conv2d(2, 2, 1), strict=True)
+    mixed = nn.ModuleDict({"known": Layer(), "odd": SpectralConv4d(), "own": pf.SpectralConv(1, 1, 2)})
+    with pytest.raises(RuntimeError, match="odd: left: it has weights in no layout that we know"):
+        pf.accelerate(mixed, strict=True)
+    assert str(pf.acceleration_report(pf.accelerate(mixed))).splitlines() == [
+        "known: not called yet, or only within a fused block",
+        "odd: left: it has weights in no layout that we know",
+        "own: replaced (ours already)",
+    ]
+    with pytest.raises(TypeError, match=r"expected a torch\.nn\.Module"):
+        pf.accelerate(len)
+
+
+def test_no_peer_or_compiler_is_imported():
+    code = (
+        "import sys, torch, picp_fast as pf; from tests.adapters.support import Block\n"
+        "with torch.no_grad(): pf.accelerate(Block(), strict=True, example=torch.ones(1, 4, 8, 8))\n"
+        "print(*sys.modules)"
+    )
+    modules = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    ).stdout.split()
+    assert not {"neuralop", "physicsnemo", "pdebench", "torch._dynamo"} & set(modules)
