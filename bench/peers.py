@@ -2,8 +2,12 @@
 
 import copy
 import itertools
+import sys
 from collections.abc import Iterator, Sequence
+from importlib import import_module
 from importlib.util import find_spec
+from types import ModuleType
+from unittest.mock import MagicMock
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +16,13 @@ from torch.nn import functional
 import picp_fast as pf
 
 HAVE_NEURALOPERATOR = find_spec("neuralop") is not None
+
+
+def import_physicsnemo() -> ModuleType:
+    """Its FNO. Its other models need timm, whose torchvision does not load beside torch for CPUs."""
+    for unused in ("timm", "timm.layers", "timm.layers.attention", "timm.models.swin_transformer", "s3fs"):
+        sys.modules.setdefault(unused, MagicMock())
+    return import_module("physicsnemo.models.fno")
 
 
 def _corners(modes: Sequence[int]) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...]]]:
@@ -28,15 +39,16 @@ class ClassicLayer(nn.Module):
         super().__init__()
         weight = torch.view_as_complex(ours.weight.detach())
         self.places = [place for place, _ in _corners(ours.modes)]
-        self.weights = nn.ParameterList(
-            weight[(..., *part)].contiguous().clone() for _, part in _corners(ours.modes)
-        )
+        for index, (_, part) in enumerate(_corners(ours.modes), 1):
+            self.register_parameter(
+                f"weights{index}", nn.Parameter(weight[(..., *part)].contiguous().clone())
+            )
 
     def forward(self, x: Tensor) -> Tensor:
         axes = tuple(range(2, x.ndim))
         spectrum = torch.fft.rfftn(x, dim=axes)
-        mixed = spectrum.new_zeros(len(x), self.weights[0].shape[1], *spectrum.shape[2:])
-        for place, weight in zip(self.places, self.weights, strict=True):
+        mixed = spectrum.new_zeros(len(x), self.weights1.shape[1], *spectrum.shape[2:])
+        for place, weight in zip(self.places, self.parameters(), strict=True):
             mixed[(..., *place)] = torch.einsum("bi...,io...->bo...", spectrum[(..., *place)], weight)
         return torch.fft.irfftn(mixed, s=x.shape[2:], dim=axes)
 

@@ -1,0 +1,71 @@
+"""`pf.accelerate` on other libraries' FNOs as their users build them, against the same model untouched."""
+
+import copy
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor, nn
+
+import picp_fast as pf
+from bench import layers, peers
+from bench.case import Case, Contest
+from bench.layers import Shape
+
+
+def neuraloperator(shape: Shape, **options: object) -> nn.Module:
+    from neuralop.models import FNO
+
+    return FNO((2 * shape.modes,) * len(shape.grid), 1, 1, shape.width, **options)
+
+
+def classic(shape: Shape) -> nn.Module:
+    return peers.ClassicFNO(pf.FNO(1, 1, (shape.modes,) * len(shape.grid), shape.width))
+
+
+def physicsnemo(shape: Shape) -> nn.Module:
+    sizes = {"dimension": len(shape.grid), "latent_channels": shape.width, "num_fno_modes": shape.modes}
+    return peers.import_physicsnemo().FNO(1, 1, **sizes)
+
+
+class PDEBench(nn.Module):
+    """Its FNO, which takes channels last and a grid, behind the others' interface."""
+
+    def __init__(self, shape: Shape) -> None:
+        from pdebench.models.fno import fno
+
+        super().__init__()
+        axes = len(shape.grid)
+        self.model = getattr(fno, f"FNO{axes}d")(1, *[shape.modes] * axes, shape.width, 1)
+        self.register_buffer("grid", torch.rand(shape.batch, *shape.grid, axes))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model(x.movedim(1, -1), self.grid).view_as(x)
+
+
+def contest(
+    work: layers.Work, build: Callable[[Shape], nn.Module], shape: Shape, device: torch.device
+) -> Contest:
+    torch.manual_seed(0)
+    model, x = build(shape).to(device), torch.randn(shape.batch, 1, *shape.grid, device=device)
+    fast = pf.accelerate(copy.deepcopy(model), strict=True)
+    return Contest(work(fast, x, False), {"the original": work(model, x, False)})
+
+
+def cases(device: torch.device) -> Iterator[Case]:
+    targets = (2.5, 2) if device.type == "cuda" else (4, 3)
+    few = [layers.SHAPES[index] for index in (0, 4, 5)]
+    models = [
+        ("neuraloperator", "neuralop", neuraloperator, layers.SHAPES, targets),
+        ("Tucker", "neuralop", partial(neuraloperator, factorization="tucker", rank=0.1), few, (None, None)),
+        ("classic", "torch", classic, few, (None, None)),
+        ("PDEBench", "pdebench", PDEBench, few, (None, None)),
+        ("PhysicsNeMo", "physicsnemo", physicsnemo, few, (None, None)),
+    ]
+    works = {"inference": layers.inference, "training step": layers.training_step}
+    for name, package, build, shapes, goals in models:
+        for (label, work), target in zip(works.items(), goals, strict=True):
+            for shape in layers.sized_for(device, shapes) if find_spec(package) else []:
+                prepare = partial(contest, work, build, shape, device)
+                yield Case(f"accelerate {name}, {label}", str(shape), target, prepare)

@@ -1,0 +1,22 @@
+"""All cases, and the check that comes before any timing."""
+
+import torch
+
+from bench import accelerate, layers, quantile, residual
+from bench.case import Case, Contest, Run
+
+
+def all_cases(device: torch.device) -> list[Case]:
+    torch.backends.cudnn.conv.fp32_precision = "ieee"  # or the peers' convolutions would run in TF32
+    return [case for suite in (layers, accelerate, residual, quantile) for case in suite.cases(device)]
+
+
+def checked_runs(contest: Contest, skip: str | None = None) -> dict[str, Run]:
+    """Each side's run, ours first, once its result has been found equal to ours."""
+    peers = {name: run for name, run in contest.peers.items() if name != skip}
+    expected = contest.ours().clone()
+    for name, run in peers.items():
+        distance = (run().to(expected).view_as(expected) - expected).norm() / expected.norm()
+        if name not in contest.unchecked and not distance <= contest.tolerance:
+            raise AssertionError(f"{name} differs from our result by {distance:.1e} of its norm")
+    return {"ours": contest.ours, **peers}
