@@ -22,7 +22,8 @@ void reduce_axis(const LeadingAxis& axis, Rows<const float> in, Index columns, R
       const float* point = in[n] + start;
       float* sums = even[n];
       if (n == 0 || n > odds) {  // its own mirror image
-        for_each_vector(width, [&](Index at, int count) PICP_INLINE_LAMBDA { store(sums + at, load(point + at, count)); });
+        for_each_vector(width,
+                        [&](Index at, int count) PICP_INLINE_LAMBDA { store(sums + at, load(point + at, count)); });
         continue;
       }
       const float* mirror = in[axis.size - n] + start;
@@ -50,7 +51,8 @@ void analyze_plane(const Basis& basis, const float* x, float* spectrum) {
     slices = reduced;
   }
 
-  const Index rows = outer.rows() * inner.rows(), line_pitch = scratch_pitch(size), sum_pitch = round_up(columns, lanes);
+  const Index rows = outer.rows() * inner.rows(), line_pitch = scratch_pitch(size),
+              sum_pitch = round_up(columns, lanes);
   const Rows<float> lines{inner_scratch.reserve(inner.rows() * line_pitch), line_pitch};
   const Rows<float> sums{last_scratch.reserve(rows * sum_pitch), sum_pitch};
   for (Index row = 0; row < outer.rows(); ++row) {

@@ -5,7 +5,9 @@
 
 namespace picp {
 
-PICP_INLINE Floats swap_parts(Floats z) { return shuffle<[](int i) { return i ^ 1; }>(z, z); }
+PICP_INLINE Floats swap_parts(Floats z) {
+  return shuffle<[](int i) { return i ^ 1; }>(z, z);
+}
 PICP_INLINE Floats pairs_of(float real, float imaginary) {
   return shuffle<[](int i) { return i % 2 * lanes; }>(splat(real), splat(imaginary));
 }

@@ -39,8 +39,7 @@ PICP_INLINE Batch exp2(const Batch& x) {
   constexpr float shifter = 0x1.8p23f;  // adding it leaves round(x) in the low bits
   const Batch whole = batch_of([&](int i) PICP_INLINE_LAMBDA { return x[i] + shifter; });
   const Batch rest = batch_of([&](int i) PICP_INLINE_LAMBDA { return x[i] - (whole[i] - shifter); });
-  const Batch power =
-      polynomial(rest, 1.f, 0.693146978f, 0.24022242f, 0.0555073376f, 0.00967151798f, 0.00132647423f);
+  const Batch power = polynomial(rest, 1.f, 0.693146978f, 0.24022242f, 0.0555073376f, 0.00967151798f, 0.00132647423f);
   using Bits = Vector<std::uint32_t>;
   return batch_of([&](int i) PICP_INLINE_LAMBDA { return Floats(Bits(power[i]) + (Bits(whole[i]) << 23)); });
 }
@@ -58,8 +57,8 @@ class Gelu {
   }
 
   PICP_INLINE Batch slope() const {
-    const Batch r = polynomial(size_, 1.f, -0.797884869f, -0.636592717f, -0.109205973f, 0.0196879562f,
-                               -0.000586723987f, -0.000714130091f, 0.000175453645f, -1.41677161e-5f);
+    const Batch r = polynomial(size_, 1.f, -0.797884869f, -0.636592717f, -0.109205973f, 0.0196879562f, -0.000586723987f,
+                               -0.000714130091f, 0.000175453645f, -1.41677161e-5f);
     return batch_of([&](int i) PICP_INLINE_LAMBDA {
       const Floats left = tail_[i] * r[i];
       return z_[i] < 0 ? left : 1.f - left;

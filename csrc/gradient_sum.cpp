@@ -22,8 +22,8 @@ PICP_INLINE void sum_each(Floats (&v)[block_size]) {
   }
 }
 
-PICP_INLINE void add_block(const float* const (&g)[block_outputs], const float* const (&x)[block_inputs],
-                           Index length, double* total) {
+PICP_INLINE void add_block(const float* const (&g)[block_outputs], const float* const (&x)[block_inputs], Index length,
+                           double* total) {
   Floats sums[block_size] = {};
   for (Index at = 0; at < length; at += lanes) {
     Floats right[block_inputs];

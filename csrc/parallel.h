@@ -18,9 +18,7 @@ struct Worker {
   int index, count;
 
   // This thread's even share [first, last) of `items`.
-  std::pair<Index, Index> share(Index items) const {
-    return {items * index / count, items * (index + 1) / count};
-  }
+  std::pair<Index, Index> share(Index items) const { return {items * index / count, items * (index + 1) / count}; }
 };
 
 // How many of `threads` are worth waking for `operations` scalar operations.
@@ -51,7 +49,7 @@ template <class T>
 class Scratch {
  public:
   T* reserve(Index count) {
-    if (count + lanes_of<T> > capacity_) {
+    if (count + lanes_of < T >> capacity_) {
       capacity_ = 0;
       data_.reset();
       data_.reset(new (cache_line) T[count + lanes_of<T>]());

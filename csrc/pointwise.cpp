@@ -25,8 +25,7 @@ void linear(Index samples, Field<const float> x, Strided weight, const float* bi
   });
 }
 
-void linear_gradients(Index samples, Field<const float> g, Field<const float> x, Affine<float> gradients,
-                      int threads) {
+void linear_gradients(Index samples, Field<const float> g, Field<const float> x, Affine<float> gradients, int threads) {
   threads = threads_for_layer(threads, samples, x.points, x.channels, g.channels);
   std::vector<GradientSum> parts(threads, {g.channels, x.channels});
   parallel(threads, [&](Worker worker) {
@@ -117,7 +116,8 @@ void mlp_backward(Index samples, Field<const float> g, Field<const float> x, Mlp
           const Gelu activation(load_batch(value, layers.first.bias[h]));
           const Batch slope = activation.slope();
           store_batch(value, activation.value());
-          store_batch(gradient, batch_of([&](int i) PICP_INLINE_LAMBDA { return load(gradient + i * lanes) * slope[i]; }));
+          store_batch(gradient,
+                      batch_of([&](int i) PICP_INLINE_LAMBDA { return load(gradient + i * lanes) * slope[i]; }));
         }
       second_parts[worker.index].add(upstream, hidden, length);
       first_parts[worker.index].add(hidden_gradient, inputs, length);

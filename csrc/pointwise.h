@@ -15,8 +15,7 @@ struct Affine {
 void linear(Index samples, Field<const float> x, Strided weight, const float* bias, Field<float> out, int threads);
 
 // The parameters' gradients for `linear`, given the gradient g of its output.
-void linear_gradients(Index samples, Field<const float> g, Field<const float> x, Affine<float> gradients,
-                      int threads);
+void linear_gradients(Index samples, Field<const float> g, Field<const float> x, Affine<float> gradients, int threads);
 
 // second(gelu(first(x))). The hidden layer exists only tile by tile, in both directions.
 struct Mlp {

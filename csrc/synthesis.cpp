@@ -81,7 +81,8 @@ void synthesize(const Basis& basis, Index samples, const float* spectrum, Rows<f
         const Index position = tile.sample * points + tile.start + done, point = position % basis.size;
         const Index length = std::min(basis.size - point, tile.length - done);
         const float* modes = inner_walk.at(position / basis.size, slice_sums);
-        matmul(channels, length, basis.columns, {modes, basis.columns, 1}, basis.last.from(0, point), out.from(0, done));
+        matmul(channels, length, basis.columns, {modes, basis.columns, 1}, basis.last.from(0, point),
+               out.from(0, done));
         done += length;
       }
       if (skip.x) {

@@ -23,8 +23,8 @@ Mlp mlp_of(Weight w1, Bias b1, Weight w2, Bias b2, Index inputs, Index outputs) 
 void bind_linear(Grid<const float> x, Matrix weight, std::optional<Bias> bias, Grid<float> out, int threads) {
   const auto from = field_of(x);
   const auto to = field_like(out, x);
-  linear(x.shape(0), from, weight_of(weight, to.channels, from.channels),
-         bias ? bias_of(*bias, to.channels) : nullptr, to, threads);
+  linear(x.shape(0), from, weight_of(weight, to.channels, from.channels), bias ? bias_of(*bias, to.channels) : nullptr,
+         to, threads);
 }
 
 void bind_linear_gradients(Grid<const float> g, Grid<const float> x, Tensor<float, 2> weight, Tensor<float, 1> bias,
@@ -39,13 +39,13 @@ void bind_mlp(Grid<const float> x, Weight w1, Bias b1, Weight w2, Bias b2, std::
   const auto to = field_like(out, x);
   require(residual.has_value() == gate.has_value(), "a residual has a gate");
   mlp(x.shape(0), from, mlp_of(w1, b1, w2, b2, from.channels, to.channels),
-      {twin_of(residual, out), gate ? bias_of(*gate, to.channels) : nullptr}, {b2.data(), gelu, to, twin_of(slope, out)},
-      threads);
+      {twin_of(residual, out), gate ? bias_of(*gate, to.channels) : nullptr},
+      {b2.data(), gelu, to, twin_of(slope, out)}, threads);
 }
 
 void bind_residual_backward(Grid<const float> g, std::optional<Grid<const float>> slope, Grid<const float> residual,
-                            Bias gate, std::optional<Grid<float>> gated, Grid<float> dresidual,
-                            Tensor<float, 1> dgate, int threads) {
+                            Bias gate, std::optional<Grid<float>> gated, Grid<float> dresidual, Tensor<float, 1> dgate,
+                            int threads) {
   const auto upstream = field_of(g);
   require(slope.has_value() == gated.has_value(), "a slope needs a place for its result");
   residual_backward(g.shape(0), upstream, twin_of(slope, g),
@@ -54,11 +54,12 @@ void bind_residual_backward(Grid<const float> g, std::optional<Grid<const float>
 }
 
 void bind_mlp_backward(Grid<const float> g, Grid<const float> x, Weight w1, Bias b1, Weight w2, Bias b2,
-                       std::optional<Grid<float>> dx, Tensor<float, 2> dw1, Tensor<float, 1> db1,
-                       Tensor<float, 2> dw2, Tensor<float, 1> db2, int threads) {
+                       std::optional<Grid<float>> dx, Tensor<float, 2> dw1, Tensor<float, 1> db1, Tensor<float, 2> dw2,
+                       Tensor<float, 1> db2, int threads) {
   const auto inputs = field_of(x), upstream = field_like(g, x);
   const Mlp layers = mlp_of(w1, b1, w2, b2, inputs.channels, upstream.channels);
-  mlp_backward(x.shape(0), upstream, inputs, layers, twin_of(dx, x), affine_of(dw1, db1, layers.hidden, inputs.channels),
+  mlp_backward(x.shape(0), upstream, inputs, layers, twin_of(dx, x),
+               affine_of(dw1, db1, layers.hidden, inputs.channels),
                affine_of(dw2, db2, upstream.channels, layers.hidden), threads);
 }
 

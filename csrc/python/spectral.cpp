@@ -73,8 +73,8 @@ void bind_analyze(nb::capsule tables, Grid<const float> x, std::optional<Grid<co
 
 void bind_synthesize(nb::capsule tables, Grid<const float> spectrum, Tensor<float, 2> workspace,
                      std::optional<Grid<const float>> x, std::optional<Matrix> weight,
-                     OptionalTensor<const float, 1> bias, bool gelu, Grid<float> out,
-                     std::optional<Grid<float>> slope, int threads) {
+                     OptionalTensor<const float, 1> bias, bool gelu, Grid<float> out, std::optional<Grid<float>> slope,
+                     int threads) {
   const Basis basis = tables_in(tables).for_synthesis();
   require_pair(basis, out, spectrum);
   const Index samples = out.shape(0), channels = out.shape(1);
