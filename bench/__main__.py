@@ -2,7 +2,6 @@
 
 import re
 import statistics
-import warnings
 from typing import Annotated
 
 import torch
@@ -23,7 +22,6 @@ def main(
     ] = None,
 ) -> None:
     """Time each case beside its peers, in float32, once their results are found equal."""
-    warnings.filterwarnings("ignore", "Torchinductor does not support code generation for complex")
     where = torch.device(device)
     cases = [case for case in all_cases(where) if re.search(only, f"{case.work}: {case.shape}")]
     hardware = measure_hardware(where)

@@ -7,7 +7,7 @@ from bench.case import Case, Contest, Run
 
 
 def all_cases(device: torch.device) -> list[Case]:
-    torch.backends.cudnn.conv.fp32_precision = "ieee"  # or the peers' convolutions would run in TF32
+    torch.backends.cudnn.allow_tf32 = False  # or the peers' convolutions would run in TF32
     return [case for suite in (layers, accelerate, residual, quantile) for case in suite.cases(device)]
 
 

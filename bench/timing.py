@@ -61,9 +61,9 @@ def measure_hardware(device: torch.device) -> Hardware:
     size = 8192 if device.type == "cuda" else 1024
     a, memory = torch.randn(size, size, device=device), torch.randn(2, 1 << 27, device=device)
     if device.type == "cuda":  # float32's accuracy takes three TF32 products
-        before, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, "tf32"
+        torch.set_float32_matmul_precision("high")
         flops = 2 * size**3 / race({"mm": lambda: a @ a}, device)["mm"] / 3
-        torch.backends.cuda.matmul.fp32_precision = before
+        torch.set_float32_matmul_precision("highest")
     else:  # torch's BLAS does not use the widest vectors on every processor
         products = {"torch": lambda: a @ a, "ours": lambda: pf.ops.linear(a[None], a)}
         flops = 2 * size**3 / min(race(products, device).values())
