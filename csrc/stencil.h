@@ -126,7 +126,11 @@ struct Span {
 
 constexpr Index tail_of(Index width) { return (width - 1) & -Index(lanes); }
 
-// Calls body(span) for each vector of `row`, in a grid `width` wide.
+struct Range {
+  Index begin, end;
+};
+
+// Calls body(span) for each vector of `row`, a Row or a Range, in a grid `width` wide.
 template <class Body>
 PICP_INLINE void for_each_span(const auto& row, Index width, Body&& body) {
   const Index tail = tail_of(width);

@@ -14,18 +14,17 @@ from torch import Tensor
 from picp_fast.ops import dispatch, memory
 from picp_fast.ops.diffusion import reference
 from picp_fast.ops.diffusion.stencil import pins
+from picp_fast.ops.fields import define, packed, positive, require_positive
 
 
 def residual(
-    u: Tensor, k: Tensor, source: Tensor | float, stencil: Sequence[float], harmonic: bool
+    u: Tensor, k: Tensor, source: Tensor | float, stencil: Sequence[float], harmonic: bool, check: bool = True
 ) -> Tensor:
+    """Without `check`, k is taken on trust, and a GPU is not waited for."""
     backend = dispatch.choose(u)
     if backend != "reference":
-        return _RESIDUAL(u, k, *_split(source), stencil, harmonic, backend)
-    if torch.compiler.is_compiling() or dispatch.transforms_active() or k.is_meta:
-        return reference.residual(u, k, source, stencil, harmonic).where(_is_valid(k), torch.nan)
-    _check_coefficient(k)
-    return reference.residual(u, k, source, stencil, harmonic)
+        return _RESIDUAL(u, k, *_split(source), stencil, harmonic, backend, check)
+    return reference.residual(u, positive("coefficient", k) if check else k, source, stencil, harmonic)
 
 
 def score(
@@ -44,32 +43,11 @@ def score(
     )
     if backend == "reference" or needs_gradient or truth.dtype != u.dtype:
         return reference.score(residual(u, k, source, stencil, harmonic), u, truth, weight)
-    return _SCORE(u, k, *_split(source), stencil, harmonic, backend, truth, weight)
+    return _SCORE(u, k, *_split(source), stencil, harmonic, backend, True, truth, weight)
 
 
 def _split(source: Tensor | float) -> tuple[Tensor | None, float]:
     return (source, 0.0) if isinstance(source, Tensor) else (None, source)
-
-
-def _is_valid(k: Tensor) -> Tensor:
-    return (k > 0) & (k < torch.inf)
-
-
-def _check_coefficient(k: Tensor) -> None:
-    invalid = ~_is_valid(k)
-    if invalid.any():
-        first = torch.unravel_index(invalid.flatten().byte().argmax(), k.shape)
-        field, _, *point = map(int, first)
-        raise ValueError(
-            f"the coefficient must be positive and finite, but is {k[first].item():g} in field {field} of "
-            f"the batch, at point {tuple(point)}. It must be in physical units: not normalised, not a "
-            "logarithm. For a mask, give pf.Channel a scale and an offset."
-        )
-
-
-def _packed(fields: Tensor) -> Tensor:
-    """The kernels take any stride between fields, but none within one."""
-    return fields if fields.is_contiguous() or fields[0].is_contiguous() else fields.contiguous()
 
 
 def _run_residual(
@@ -80,15 +58,17 @@ def _run_residual(
     stencil: list[float],
     harmonic: bool,
     backend: str,
+    check: bool,
     truth: Tensor | None = None,
     weight: float = 0.0,
 ) -> Tensor:
     out = memory.empty(u.shape, u)
-    source = None if source is None else _packed(source)
-    truth = None if truth is None else _packed(truth)
+    source = None if source is None else packed(source)
+    truth = None if truth is None else packed(truth)
     kernel = dispatch.implementation("diffusion", backend, u).residual
-    if not kernel(_packed(u), _packed(k), source, uniform_source, truth, weight, stencil, harmonic, out):
-        _check_coefficient(k)  # the kernel saw a fault, and only now is k read again, to name the place
+    faulty = kernel(packed(u), packed(k), source, uniform_source, truth, weight, stencil, harmonic, out)
+    if check and faulty:
+        require_positive("coefficient", k)  # only now is k read again, to name the place
     return out
 
 
@@ -98,12 +78,12 @@ def _run_gradients(
     """The gradient by u and, if `count` is 2, that by k."""
     gradients = [memory.empty(u.shape, u) for _ in range(count)]
     kernel = dispatch.implementation("diffusion", backend, u).gradients
-    kernel(_packed(u), _packed(k), _packed(cotangent), stencil, harmonic, *gradients)
+    kernel(packed(u), packed(k), packed(cotangent), stencil, harmonic, *gradients)
     return gradients
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    u, k, _, _, ctx.stencil, ctx.harmonic, ctx.backend = inputs
+    u, k, _, _, ctx.stencil, ctx.harmonic, ctx.backend, _ = inputs
     ctx.save_for_backward(u, k)
 
 
@@ -122,27 +102,20 @@ def _backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         (du,) = _GRADIENTS(u, k, cotangent, ctx.stencil, ctx.harmonic, ctx.backend, 1)
     if needs_source:
         df = cotangent.masked_fill(reference.pinned(ctx.stencil, u), 0) if pins(ctx.stencil) else cotangent
-    return du, dk, df, None, None, None, None
-
-
-def _define(schema: str, run: Any, fake: Any) -> Any:
-    name = dispatch.LIBRARY.define(schema)
-    dispatch.LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"picp_fast::{name}", fake, lib=dispatch.LIBRARY)
-    return getattr(torch.ops.picp_fast, name).default
+    return du, dk, df, None, None, None, None, None
 
 
 _STENCIL = "float[] stencil, bool harmonic, str backend"
-_OPERANDS = f"Tensor u, Tensor k, Tensor? source, float uniform_source, {_STENCIL}"
-_RESIDUAL = _define(
+_OPERANDS = f"Tensor u, Tensor k, Tensor? source, float uniform_source, {_STENCIL}, bool check"
+_RESIDUAL = define(
     f"diffusion_residual({_OPERANDS}) -> Tensor", _run_residual, lambda u, *_: u.new_empty(u.shape)
 )
-_SCORE = _define(
+_SCORE = define(
     f"diffusion_score({_OPERANDS}, Tensor truth, float weight) -> Tensor",
     _run_residual,
     lambda u, *_: u.new_empty(u.shape),
 )
-_GRADIENTS = _define(
+_GRADIENTS = define(
     f"diffusion_gradients(Tensor u, Tensor k, Tensor cotangent, {_STENCIL}, int count) -> Tensor[]",
     _run_gradients,
     lambda u, *rest: [u.new_empty(u.shape) for _ in range(rest[-1])],

@@ -18,7 +18,8 @@ def residual(
     harmonic: bool,
     out: Tensor,
 ) -> bool:
-    return native.call(
+    """Whether any k is not positive and finite."""
+    return not native.call(
         "diffusion_residual", u, k, source, uniform_source, truth, weight, stencil, harmonic, out
     )
 

@@ -14,15 +14,18 @@ def residual(
     balance, mismatch = torch.zeros_like(u) + source, torch.zeros_like(u)
     for dim, axis in enumerate(unflatten(stencil), start=2 - u.ndim):
         (u0, u1), (k0, k1) = _sides(u, dim), _sides(k, dim)
-        # Not 2 k0 k1 / (k0 + k1): permeabilities in m² are small enough for the product to underflow.
-        face = 2 * k0 * (k1 / (k0 + k1)) if harmonic else (k0 + k1) / 2
         wall = torch.zeros_like(u.narrow(dim, 0, 1))
-        inflow = torch.diff(face * (u1 - u0), dim=dim, prepend=wall, append=wall)
+        inflow = torch.diff(face_mean(k0, k1, harmonic) * (u1 - u0), dim=dim, prepend=wall, append=wall)
 
         scale, conductance, ghost, supply = _weights(axis, dim, u)
         term = scale * inflow + conductance * k * (ghost - u) + supply
         balance, mismatch = balance + term, mismatch + torch.where(scale == 0, term, 0)
     return torch.where(pinned(stencil, u), mismatch, balance)
+
+
+def face_mean(k0: Tensor, k1: Tensor, harmonic: bool) -> Tensor:
+    # Not 2 k0 k1 / (k0 + k1): permeabilities in m² are small enough for the product to underflow.
+    return 2 * k0 * (k1 / (k0 + k1)) if harmonic else (k0 + k1) / 2
 
 
 def score(residual: Tensor, u: Tensor, truth: Tensor, weight: float) -> Tensor:

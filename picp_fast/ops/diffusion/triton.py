@@ -38,14 +38,15 @@ def residual(
     stencil: Sequence[float],
     harmonic: bool,
     out: Tensor,
-) -> bool:
+) -> Tensor | bool:
+    """A flag: whether any k is not positive and finite."""
     # Reading the flag waits for the kernel, which a graph capture forbids.
     capturing = u.is_cuda and torch.cuda.is_current_stream_capturing()
     fault = u.new_empty((), dtype=torch.int32) if capturing else u.new_zeros((), dtype=torch.int32)
     strides = [0 if t is None else t.stride(0) for t in (u, k, source, truth)]
     arguments = k, source, truth, out, fault, *strides, uniform_source, weight
     walk(_residual, _RESIDUAL_TILES, stencil, u, *arguments, HARMONIC=harmonic)
-    return capturing or not fault.item()
+    return False if capturing else fault
 
 
 def gradients(

@@ -1,0 +1,18 @@
+// A matrix with few entries in each row, applied along one axis: finite differences and multigrid's transfers.
+#pragma once
+
+#include "simd.h"
+
+namespace picp::banded {
+
+// `columns` and `weights` are (taps, rows).
+struct Matrix {
+  Index rows, width, taps;
+  const std::int32_t* columns;
+  const float* weights;
+};
+
+// x is (outer, width, inner), and out is (outer, rows, inner).
+void multiply(const Matrix& matrix, const float* x, Index outer, Index inner, float* out, int threads);
+
+}  // namespace picp::banded

@@ -1,0 +1,59 @@
+"""The residual of linear elasticity, load - K u / volume at each node, with all walls free of traction.
+
+`u` and `load` are (batch, d, *nodes) on a grid of d = 2 or 3 axes. Young's modulus is (batch, 1, *grid), on
+the nodes or on the elements, and is not checked. `element.py` describes the element.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from picp_fast.ops import dispatch, memory
+from picp_fast.ops.elasticity import reference
+from picp_fast.ops.elasticity.element import couplings
+from picp_fast.ops.fields import define, packed
+
+
+def residual(u: Tensor, modulus: Tensor, load: Tensor | None, element: Sequence[float]) -> Tensor:
+    backend = dispatch.choose(u)
+    if backend == "reference":
+        return reference.residual(u, modulus, load, element)
+    return _RESIDUAL(u, modulus, load, element, backend)
+
+
+def _run(u: Tensor, modulus: Tensor, load: Tensor | None, element: list[float], backend: str) -> Tensor:
+    out = memory.empty(u.shape, u)
+    kernel = dispatch.implementation("elasticity", backend, u).residual
+    kernel(packed(u), packed(modulus), None if load is None else packed(load), couplings(tuple(element)), out)
+    return out
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    u, modulus, _, ctx.element, ctx.backend = inputs
+    ctx.save_for_backward(u, modulus)
+
+
+def _backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+    u, modulus = ctx.saved_tensors
+    needs_u, needs_modulus, needs_load = ctx.needs_input_grad[:3]
+    du = d_modulus = None
+    if needs_u:  # K is symmetric
+        volumes = reference.volumes(u)
+        du = _RESIDUAL(cotangent / volumes, modulus, None, ctx.element, ctx.backend).mul_(volumes)
+    if needs_modulus:  # the residual is linear in it, so any value gives the slope
+        create_graph = torch.is_grad_enabled()
+        with torch.enable_grad():
+            leaf = modulus.detach().requires_grad_()
+            recomposed = reference.residual(u, leaf, None, ctx.element)
+        (d_modulus,) = torch.autograd.grad(recomposed, leaf, cotangent, create_graph=create_graph)
+    return du, d_modulus, cotangent if needs_load else None, None, None
+
+
+_RESIDUAL = define(
+    "elasticity_residual(Tensor u, Tensor modulus, Tensor? load, float[] element, str backend) -> Tensor",
+    _run,
+    lambda u, *_: u.new_empty(u.shape),
+)
+torch.library.register_autograd(_RESIDUAL, _backward, setup_context=_save, lib=dispatch.LIBRARY)

@@ -1,0 +1,52 @@
+"""What the stencil ops share: how they take fields, refuse a coefficient, and are registered."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from picp_fast.ops import dispatch
+
+
+def packed(fields: Tensor) -> Tensor:
+    """The kernels take any stride between fields, but none within one."""
+    return fields if fields.is_contiguous() or fields[0].is_contiguous() else fields.contiguous()
+
+
+def positive(name: str, k: Tensor) -> Tensor:
+    """`k`, if it is positive and finite. If not, this raises, or where nothing can, puts NaN there."""
+    if (
+        torch.compiler.is_compiling()
+        or dispatch.transforms_active()
+        or k.is_meta
+        or (k.is_cuda and torch.cuda.is_current_stream_capturing())
+    ):
+        return k.where(_is_valid(k), torch.nan)
+    require_positive(name, k)
+    return k
+
+
+def require_positive(name: str, k: Tensor) -> None:
+    if not k.numel():
+        return
+    least, most = torch.aminmax(k.detach())
+    if least.item() > 0 and most.item() < torch.inf:
+        return
+    first = torch.unravel_index(_is_valid(k).flatten().byte().argmin(), k.shape)
+    field, _, *point = map(int, first)
+    raise ValueError(
+        f"the {name} must be positive and finite, but is {k[first].item():g} in field {field} of "
+        f"the batch, at point {tuple(point)}. It must be in physical units: not normalised, not a "
+        "logarithm. For a mask, give pf.Channel a scale and an offset."
+    )
+
+
+def _is_valid(k: Tensor) -> Tensor:
+    return (k > 0) & (k < torch.inf)
+
+
+def define(schema: str, run: Any, fake: Any) -> Any:
+    name = dispatch.LIBRARY.define(schema)
+    dispatch.LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"picp_fast::{name}", fake, lib=dispatch.LIBRARY)
+    return getattr(torch.ops.picp_fast, name).default
