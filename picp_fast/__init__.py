@@ -5,22 +5,39 @@ from picp_fast.adapters import accelerate, acceleration_report
 from picp_fast.conformal import ConformalPredictor, Fraction, conformal_quantile
 from picp_fast.nn import FNO, SpectralConv
 from picp_fast.ops import backend
-from picp_fast.physics import Channel, Diffusion, Dirichlet, Neumann
+from picp_fast.physics import (
+    Burgers,
+    Channel,
+    Diffusion,
+    Dirichlet,
+    Elasticity,
+    FiniteDifferences,
+    Neumann,
+    Periodic,
+    Robin,
+    Vorticity,
+)
 from picp_fast.training import ChannelsLast, Log, Normalize, Surrogate, train
 
 __all__ = [
     "FNO",
+    "Burgers",
     "Channel",
     "ChannelsLast",
     "ConformalPredictor",
     "Diffusion",
     "Dirichlet",
+    "Elasticity",
+    "FiniteDifferences",
     "Fraction",
     "Log",
     "Neumann",
     "Normalize",
+    "Periodic",
+    "Robin",
     "SpectralConv",
     "Surrogate",
+    "Vorticity",
     "accelerate",
     "acceleration_report",
     "backend",

@@ -4,32 +4,56 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from picp_fast.physics.fields import finite_number
+from picp_fast.physics.fields import Field, VectorField, checked_field, checked_vector_field
 
 FACES = ("x-", "x+", "y-", "y+", "z-", "z+")
+_KINDS = "pf.Dirichlet(...), pf.Neumann(...), pf.Robin(...) or pf.Periodic()"
 
 
 @dataclass(frozen=True)
 class Dirichlet:
-    """u = value on the wall."""
+    """u = value on the wall. In elasticity, a clamp."""
 
-    value: float = 0.0
+    value: VectorField = 0.0
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "value", finite_number("a Dirichlet value", self.value))
+        object.__setattr__(self, "value", checked_vector_field("a Dirichlet value", self.value))
 
 
 @dataclass(frozen=True)
 class Neumann:
-    """k ∂u/∂n = value on the wall, with n pointing outward: a positive value flows into the domain."""
+    """k ∂u/∂n = value on the wall, with n pointing outward: a positive value flows into the domain.
 
-    value: float = 0.0
+    In elasticity, a traction: σ n = value.
+    """
+
+    value: VectorField = 0.0
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "value", finite_number("a Neumann value", self.value))
+        object.__setattr__(self, "value", checked_vector_field("a Neumann value", self.value))
 
 
-Condition: TypeAlias = Dirichlet | Neumann
+@dataclass(frozen=True)
+class Robin:
+    """k ∂u/∂n = transfer · (value - u) on the wall: exchange with surroundings that are at `value`.
+
+    In elasticity, a bed of springs: σ n = transfer · (value - u).
+    """
+
+    transfer: Field
+    value: VectorField = 0.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "transfer", checked_field("a Robin transfer", self.transfer, positive=True))
+        object.__setattr__(self, "value", checked_vector_field("a Robin value", self.value))
+
+
+@dataclass(frozen=True)
+class Periodic:
+    """The wall is joined to the opposite one. In the "node" layout, the last point repeats the first."""
+
+
+Condition: TypeAlias = Dirichlet | Neumann | Robin | Periodic
 Boundary: TypeAlias = Condition | Mapping[str, Condition]
 
 
@@ -37,28 +61,26 @@ def checked_boundary(boundary: object) -> Boundary:
     if isinstance(boundary, Condition):
         return boundary
     if not isinstance(boundary, Mapping):
-        raise TypeError(
-            f"boundary must be pf.Dirichlet(...), pf.Neumann(...) or a mapping from faces to them, "
-            f"got {boundary!r}"
-        )
+        raise TypeError(f"boundary must be {_KINDS}, or a mapping from faces to them, got {boundary!r}")
     for face, condition in boundary.items():
         if face not in FACES:
             raise ValueError(f"boundary names the face {face!r}: expected one of {', '.join(FACES)}")
         if not isinstance(condition, Condition):
-            raise TypeError(
-                f"boundary[{face!r}] must be pf.Dirichlet(...) or pf.Neumann(...), got {condition!r}"
-            )
+            raise TypeError(f"boundary[{face!r}] must be {_KINDS}, got {condition!r}")
+        opposite = FACES[FACES.index(face) ^ 1]
+        if isinstance(condition, Periodic) and not isinstance(boundary.get(opposite), Periodic):
+            raise ValueError(f"boundary[{face!r}] is periodic, so boundary[{opposite!r}] must be too")
     return dict(boundary)
 
 
-def conditions_per_axis(boundary: Boundary, dimensions: int) -> list[tuple[Condition, Condition]]:
-    """The conditions on the lower and the upper wall of each axis."""
-    if not isinstance(boundary, Mapping):
-        return [(boundary, boundary)] * dimensions
+def conditions(boundary: Boundary, dimensions: int) -> list[Condition]:
+    """The condition on each face, in the order of `FACES`."""
     faces = FACES[: 2 * dimensions]
+    if not isinstance(boundary, Mapping):
+        return [boundary] * len(faces)
     if set(boundary) != set(faces):
         raise ValueError(
             f"boundary must name exactly the faces {', '.join(faces)} of a {dimensions}D grid, "
             f"but names {', '.join(boundary) or 'none'}"
         )
-    return [(boundary[faces[2 * axis]], boundary[faces[2 * axis + 1]]) for axis in range(dimensions)]
+    return [boundary[face] for face in faces]

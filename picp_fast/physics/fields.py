@@ -1,15 +1,13 @@
-"""Field arguments: the ways to tell an equation its coefficient or its source."""
+"""Field arguments: the ways to tell an equation its coefficient, its source or a wall's values."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-
-Field: TypeAlias = float | Tensor | Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -28,6 +26,10 @@ class Channel:
         object.__setattr__(self, "offset", finite_number("a Channel's offset", self.offset))
 
 
+Field: TypeAlias = float | Tensor | Channel | Callable[[Tensor], Tensor]
+VectorField: TypeAlias = Field | Sequence[Field]
+
+
 def finite_number(name: str, value: object) -> float:
     if not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
@@ -36,9 +38,15 @@ def finite_number(name: str, value: object) -> float:
     return float(value)
 
 
-def checked_field(name: str, field: Any) -> Field | Channel:
+def positive_number(name: str, value: object) -> float:
+    if (number := finite_number(name, value)) <= 0:
+        raise ValueError(f"{name} must be positive, got {number}")
+    return number
+
+
+def checked_field(name: str, field: Any, positive: bool = False) -> Field:
     if isinstance(field, Real):
-        return finite_number(name, field)
+        return positive_number(name, field) if positive else finite_number(name, field)
     if isinstance(field, Tensor | Channel) or (callable(field) and not isinstance(field, type)):
         return field
     raise TypeError(
@@ -46,27 +54,63 @@ def checked_field(name: str, field: Any) -> Field | Channel:
     )
 
 
-def checked_solution(name: str, u: Tensor) -> Tensor:
-    """`u` in float32 or float64: a stencil amplifies rounding by 1/h², so it never runs below float32."""
+def checked_vector_field(name: str, field: Any) -> VectorField:
+    if isinstance(field, tuple | list):
+        return tuple(checked_field(name, component) for component in field)
+    return checked_field(name, field)
+
+
+def checked_solution(
+    name: str, u: Tensor, channels: int | str = 1, axes: Sequence[int] = (1, 2, 3)
+) -> Tensor:
+    """`u` in float32 or float64: a stencil amplifies rounding by 1/h², so it never runs below float32.
+
+    `channels` is their count, or a word for them if any count will do.
+    """
     if not isinstance(u, Tensor) or not u.is_floating_point():
         kind = u.dtype if isinstance(u, Tensor) else type(u).__name__
         raise TypeError(f"{name} must be a floating-point tensor, got {kind}")
     shape = u.shape
-    if not 3 <= len(shape) <= 5 or shape[1] != 1 or 0 in shape[2:]:
-        raise ValueError(f"{name} must be (batch, 1, *grid) on a 1D, 2D or 3D grid, got {tuple(shape)}")
+    if len(shape) - 2 not in axes or 0 in shape[1:] or (isinstance(channels, int) and shape[1] != channels):
+        grids = " or ".join(f"{count}D" for count in axes)
+        raise ValueError(f"{name} must be (batch, {channels}, *grid) on a {grids} grid, got {tuple(shape)}")
     return u if u.dtype in (torch.float32, torch.float64) else u.float()
 
 
-def evaluate(name: str, field: Field | Channel, x: Tensor, u: Tensor) -> Tensor | float:
-    """A field argument's values for the input `x`: a number, or a tensor of the shape and type of `u`."""
+def evaluate(
+    name: str, field: VectorField, x: Tensor, u: Tensor, wall: tuple[int, int] | None = None
+) -> Tensor | float:
+    """A field argument's values for the input `x`: a number, or a tensor of the shape and type of `u`.
+
+    With a `wall`, (dim, index), the tensor is only that layer of `u`.
+    """
     if isinstance(field, float | int):
         return field
     if isinstance(field, Tensor):
         # An equation has no `.to()`, so the tensors that it holds follow the solution to its device.
-        return _on_grid(name, field.to(u.device) if field.is_cpu else field, u)
-    if not isinstance(field, Channel):
-        return _on_grid(name, field(x), u)
+        return _on_grid(name, field.to(u.device) if field.is_cpu else field, u, wall)
+    if isinstance(field, Channel):
+        return _channel(name, field, x, u, wall)
+    if callable(field):
+        return _on_grid(name, field(x), u, wall)
 
+    if len(field) != u.shape[1]:
+        raise ValueError(f"{name} has {len(field)} component(s), but the solution has {u.shape[1]}")
+    scalar = u[:, :1]
+    layer = scalar if wall is None else scalar.narrow(*wall, 1)
+    components = [evaluate(name, component, x, scalar, wall) for component in field]
+    if not any(isinstance(component, Tensor) for component in components):
+        layer = layer[:1]  # one field serves the batch
+    return torch.cat([as_tensor(component, layer) for component in components], 1).expand(
+        len(u), *[-1] * (u.ndim - 1)
+    )
+
+
+def as_tensor(values: Tensor | float, u: Tensor) -> Tensor:
+    return values if isinstance(values, Tensor) else u.new_full(u.shape[1:], values).expand(u.shape)
+
+
+def _channel(name: str, field: Channel, x: Tensor, u: Tensor, wall: tuple[int, int] | None) -> Tensor:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} is a channel of x, so x must be a tensor, got {type(x).__name__}")
     shape = x.shape
@@ -77,28 +121,47 @@ def evaluate(name: str, field: Field | Channel, x: Tensor, u: Tensor) -> Tensor 
         )
     if not -shape[1] <= field.index < shape[1]:
         raise ValueError(f"{name} is channel {field.index} of x, but x has {shape[1]} channel(s)")
-    values = _on_grid(name, x if shape[1] == 1 else x.narrow(1, field.index, 1), u)
+    if u.shape[1] != 1:
+        raise ValueError(
+            f"{name} is a vector: expected a sequence of {u.shape[1]} fields, got one pf.Channel"
+        )
+    values = _on_grid(name, x if shape[1] == 1 else x.narrow(1, field.index, 1), u, wall)
     return values if field.scale == 1 and field.offset == 0 else (values * field.scale).add_(field.offset)
 
 
-def _on_grid(name: str, values: object, u: Tensor) -> Tensor:
+def _on_grid(name: str, values: object, u: Tensor, wall: tuple[int, int] | None) -> Tensor:
     if not isinstance(values, Tensor) or values.is_complex():
         kind = values.dtype if isinstance(values, Tensor) else type(values).__name__
         raise TypeError(f"{name} must give a real tensor, got {kind}")
     if values.device != u.device:
         raise ValueError(f"{name} is on {values.device}, but the solution is on {u.device}")
-    if values.dtype != u.dtype:
-        values = values.to(u.dtype, memory_format=torch.contiguous_format)
-    if values.shape == u.shape:
-        return values
+    if values.shape != u.shape:
+        values = _spread(name, values, u, wall)
+    if wall is not None:
+        values = values.narrow(*wall, 1)
+    return values if values.dtype == u.dtype else values.to(u.dtype, memory_format=torch.contiguous_format)
 
-    # No general broadcasting: it would take a field of one row for a field on this grid.
-    batch, _, *grid = u.shape
-    if list(values.shape) == [batch, *grid]:
+
+def _spread(name: str, values: Tensor, u: Tensor, wall: tuple[int, int] | None) -> Tensor:
+    """No general broadcasting: it would take a field of one row for a field on this grid."""
+    batch, channels, *grid = u.shape
+    shape, ones = list(values.shape), [1] * len(grid)
+    leads = [[batch, channels], [1, channels], [channels], *([[]] if channels == 1 else [])]
+    forms = [(grid, grid), (ones, ones), ([], ones)]  # as given, and with every axis in its place
+    face = [points for dim, points in enumerate(grid, start=2) if wall is None or dim != wall[0]]
+    if wall is not None:
+        layer = list(u.narrow(*wall, 1).shape[2:])
+        forms += [(layer, layer), (face, layer)]
+
+    if channels == 1 and shape == [batch, *grid]:
         return values.unsqueeze(1)
-    if list(values.shape) in ([], grid, [1, *grid], [1, 1, *grid]):
-        return values.expand(u.shape)
+    for given, full in forms:
+        for lead in leads:
+            if shape == [*lead, *given]:
+                return values.reshape([*lead, *full]).expand(u.shape)
+    place = "grid" if wall is None else "wall"
+    one = tuple(face if channels == 1 else [channels, *face])
     raise ValueError(
-        f"{name} has shape {tuple(values.shape)}, which is not on the solution's grid: "
-        f"expected {tuple(grid)} or {tuple(u.shape)}"
+        f"{name} has shape {tuple(shape)}, which is not on the solution's {place}: "
+        f"expected {one} or {(batch, channels, *face)}"
     )

@@ -1,5 +1,6 @@
 """Where the points of a grid lie."""
 
+import operator
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -20,6 +21,17 @@ class Line(NamedTuple):
     lower_gap: float
     upper_gap: float
 
+    @property
+    def intervals(self) -> int:
+        """How many spacings make up the axis."""
+        return round(self.points - 1 + self.lower_gap + self.upper_gap)
+
+
+def checked_layout(layout: Layout) -> Layout:
+    if layout not in GAPS:
+        raise ValueError(f"unknown layout {layout!r}: expected one of {', '.join(GAPS)}")
+    return layout
+
 
 def checked_extent(extent: Extent) -> Extent:
     if isinstance(extent, Sequence) and not isinstance(extent, str):
@@ -34,6 +46,7 @@ def _checked_length(length: object) -> float:
 
 
 def lines(grid: Sequence[int], layout: Layout, extent: Extent) -> list[Line]:
+    grid = [operator.index(points) for points in grid]  # numbers, under torch.compile too
     lengths = [extent] * len(grid) if isinstance(extent, float | int) else extent
     if len(lengths) != len(grid):
         raise ValueError(f"extent has {len(lengths)} length(s), but the grid {tuple(grid)} is {len(grid)}D")

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import picp_fast as pf
 from picp_fast.physics.boundaries import FACES
+from tests.physics.support import random_walls
 from tests.support import assert_matches_reference, relative_error
 
 GRIDS = [
@@ -83,6 +84,22 @@ def test_edges_and_corners_where_pinned_walls_meet(device, grid):
     boundary = {face: pf.Dirichlet(i - 2) for i, face in enumerate(FACES[: 2 * len(grid)])}
     physics = random_physics(len(grid), 0, boundary=boundary, layout="node", extent=about_unit_spacing(grid))
     assert_matches_reference(physics, random_fields(2, grid), device)
+
+
+@pytest.mark.parametrize(
+    ("layout", "kinds"),
+    [
+        ("cell", ["dirichlet", "robin"]),
+        ("node", ["periodic", "dirichlet"]),
+        ("node-open", ["neumann", "periodic"]),
+    ],
+)
+def test_walls_that_are_added_to_the_kernel(device, layout, kinds):
+    x, u = random_fields(2, (4, 5))
+    physics = random_physics(
+        2, 0, boundary=random_walls(kinds, u.shape, varying=True), layout=layout, extent=4
+    )
+    assert_matches_reference(physics, [x, u], device)
 
 
 @pytest.mark.parametrize("grid", [(70_001,), (263, 270), (41, 43, 45), (7, 10, 1100)], ids=str)

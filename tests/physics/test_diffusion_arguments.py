@@ -35,6 +35,25 @@ def test_field_arguments(name, field, values):
     assert relative_error(pf.Diffusion(**{name: field})(X, U), expected) < 1e-6
 
 
+@pytest.mark.parametrize(
+    ("field", "values"),
+    [
+        (X[0, 1, :, -1], X[:1, 1:2]),
+        (X[:, 1:2, :, -1], X[:, 1:2]),
+        (X[:, 1:2, :, -1:], X[:, 1:2]),
+        (X[0, 1], X[:1, 1:2]),
+        (X[:, 1:2, 0, 0], X[:, 1:2, :1, :1]),
+        (pf.Channel(1), X[:, 1:2]),
+        (lambda x: x[:, 1:2, :, -1], X[:, 1:2]),
+    ],
+)
+def test_wall_arguments(field, values):
+    boundary = dict.fromkeys(["x-", "x+", "y-"], pf.Neumann()) | {"y+": pf.Neumann(field)}
+    expected = torch.zeros_like(U)
+    expected[..., -1] = 5 * values[..., -1]  # g / h
+    assert relative_error(pf.Diffusion(boundary=boundary)(X, 0 * U), expected) < 1e-6
+
+
 def test_a_boolean_column_major_input_as_in_the_darcy_files(device):
     mask, u = (torch.rand(3, 1, 16, 16) < 0.5).mT, torch.rand(3, 1, 16, 16).mT
     physics = pf.Diffusion(pf.Channel(0, scale=17, offset=1), 50.0, layout="node-open")
@@ -69,8 +88,10 @@ def test_a_wider_truth_does_not_change_the_residual_in_the_score():
         (lambda: pf.Diffusion(boundary=0.0), TypeError, "boundary must be pf.Dirichlet"),
         (lambda: pf.Diffusion(boundary={"left": pf.Neumann()}), ValueError, "'left': expected one of x-"),
         (lambda: pf.Diffusion(boundary={"x-": 1.0}), TypeError, r"boundary\['x-'\] must be"),
-        (lambda: pf.Dirichlet(torch.ones(3)), TypeError, "Dirichlet value must be a number"),
+        (lambda: pf.Dirichlet(np.ones(3)), TypeError, "Dirichlet value must be a number"),
         (lambda: pf.Neumann(torch.inf), ValueError, "Neumann value must be finite"),
+        (lambda: pf.Robin(-1.0), ValueError, "Robin transfer must be positive"),
+        (lambda: pf.Diffusion(boundary={"y+": pf.Periodic()}), ValueError, r"boundary\['y-'\] must be too"),
         (lambda: pf.Channel(0.5), TypeError, "index must be an integer"),
     ],
 )
@@ -99,6 +120,15 @@ def test_bad_descriptions(build, error, message):
         ({"extent": 1e-30}, X, U, ValueError, "spacing"),
         ({"extent": 1e30}, X, U, ValueError, "spacing"),
         ({"boundary": {"x-": pf.Neumann()}}, X, U, ValueError, r"exactly the faces x-, x\+, y-, y\+"),
+        (
+            {"boundary": pf.Dirichlet(torch.ones(5))},
+            X,
+            U,
+            ValueError,
+            r"on y- has shape \(5,\).*expected \(4,\)",
+        ),
+        ({"boundary": pf.Neumann((1, 2))}, X, U, ValueError, "value on x- has 2 component"),
+        ({"boundary": pf.Robin(pf.Channel(0, -1))}, X, U, ValueError, "transfer on x- must be positive"),
         ({"layout": "node"}, X[..., :1], U[..., :1], ValueError, "at least 2 points"),
     ],
 )

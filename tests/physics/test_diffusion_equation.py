@@ -11,20 +11,8 @@ from scipy.sparse.linalg import spsolve
 
 import picp_fast as pf
 from picp_fast.physics.boundaries import FACES
+from tests.physics.support import EXTENT, KINDS, LAYOUTS, coordinates, manufactured_walls, random_walls, slope
 from tests.support import relative_error
-
-LAYOUTS = ["cell", "node", "node-open"]
-EXTENT = (1.5, 0.8, 1.1)
-
-
-def coordinates(layout, grid):
-    def fractions(n):
-        i = torch.arange(n, dtype=torch.float64)
-        return {"cell": (i + 0.5) / n, "node": i / (n - 1), "node-open": i / n}[layout]
-
-    return torch.meshgrid(
-        *(fractions(n) * length for n, length in zip(grid, EXTENT, strict=False)), indexing="ij"
-    )
 
 
 def solve(physics, grid):
@@ -51,10 +39,7 @@ def manufactured(points, kinds):
     x, length = points[0], EXTENT[0]
     k, u = torch.exp(0.5 * x + 0.7 * bump), torch.sin(x) + 2 + bump
 
-    def derivative(field, p):
-        return torch.autograd.grad(field.sum(), p, create_graph=True)[0]
-
-    f = -sum(derivative(k * derivative(u, p), p) for p in points)
+    f = -sum(slope(k * slope(u, p), p) for p in points)
     lower = {pf.Dirichlet: 2.0, pf.Neumann: -1.0}
     upper = {pf.Dirichlet: math.sin(length) + 2, pf.Neumann: math.exp(0.5 * length) * math.cos(length)}
     boundary = dict.fromkeys(FACES[2 : 2 * len(points)], pf.Neumann(0.0))
@@ -131,6 +116,9 @@ def test_cells_agree_with_a_matrix_assembled_face_by_face(grid, face_mean):
         ("cell", pf.Neumann(3), [4, 1, 1, 4]),  # f + g over the width of the volume
         ("node", pf.Neumann(3), [7, 1, 1, 7]),
         ("node-open", pf.Neumann(3), [7, 1, 1, 3]),
+        ("cell", pf.Robin(4, 1), [7, 1, 1, 7]),  # the flux is (g - u) / (1/4 + gap/k)
+        ("node", pf.Robin(4, 1), [25, 1, 1, 25]),
+        ("node-open", pf.Robin(4, 1), [25, 1, 1, 1 + 4 / 1.5]),
     ],
 )
 def test_a_violated_boundary_condition_shows(layout, wall, expected):
@@ -156,3 +144,73 @@ def test_torch_func_in_float32():
     mapped = torch.vmap(physics)(k[:, None], u[:, None])[:, 0]
     assert relative_error(mapped[:1], physics(k[:1], u[:1])) < 1e-5
     assert mapped[1, 0, 2, 2].isnan()
+
+
+def smooth_problem(points):
+    """k and u, with no symmetry, that repeat along each axis."""
+    phases = [
+        2 * torch.pi * p / length + 0.4 + axis
+        for axis, (p, length) in enumerate(zip(points, EXTENT, strict=False))
+    ]
+    return torch.exp(0.3 * torch.cos(sum(phases))), 1 + math.prod(0.5 + phase.sin() for phase in phases)
+
+
+def solution_and_fluxes(points):
+    k, u = smooth_problem(points)
+    return u, [k * slope(u, p) for p in points]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("kinds", "coarse"),
+    [
+        (["robin"], (200,)),
+        *[([kind, "dirichlet"], (72, 60)) for kind in KINDS],
+        *[(["robin", kind], (72, 60)) for kind in KINDS],
+        (["periodic", "dirichlet", "periodic"], (14, 18, 16)),
+    ],
+    ids=str,
+)
+def test_every_kind_of_wall_with_varying_values_is_second_order(layout, kinds, coarse):
+    errors = []
+    for grid in coarse, tuple(2 * n for n in coarse):
+        points = [p.clone().requires_grad_() for p in coordinates(layout, grid)]
+        u, fluxes = solution_and_fluxes(points)
+        f, boundary = -sum(map(slope, fluxes, points)), manufactured_walls(kinds, points, solution_and_fluxes)
+        physics = pf.Diffusion(
+            smooth_problem(points)[0], f, boundary, layout=layout, extent=EXTENT[: len(grid)]
+        )
+        errors.append(physics.check(None, u[None, None]))
+    assert 1.85 < math.log2(errors[0] / errors[1]) < 2.3
+
+
+@pytest.mark.parametrize(
+    ("layout", "expected"), [("cell", [8, 0, 0, -8]), ("node-open", [8, 0, 0, -8]), ("node", [12, 0, 0, -12])]
+)
+def test_a_field_that_is_not_periodic_shows(layout, expected):
+    physics = pf.Diffusion(2.0, 0.0, pf.Periodic(), layout=layout, extent=3 if layout == "node" else 4)
+    assert physics(None, torch.arange(4.0).view(1, 1, 4)).flatten().tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_value_that_does_not_vary_acts_as_the_number(layout):
+    x, u = torch.rand(2, 2, 1, 3, 4, 5, dtype=torch.float64) + 0.5
+    numbers = random_walls(["dirichlet", "neumann", "dirichlet"], u.shape, varying=False)
+    tensors = {face: type(wall)(torch.full_like(u, wall.value)) for face, wall in numbers.items()}
+    expected, actual = (
+        pf.Diffusion(pf.Channel(0), 1.0, walls, layout=layout) for walls in (numbers, tensors)
+    )
+    assert relative_error(actual(x, u), expected(x, u)) < 1e-14
+    assert relative_error(actual.score(x, u, x, 0.1), expected.score(x, u, x, 0.1)) < 1e-14
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_derivatives_by_the_values_on_walls(layout):
+    boundary = {"x-": pf.Robin(pf.Channel(1), pf.Channel(2)), "x+": pf.Dirichlet(pf.Channel(2))}
+    physics = pf.Diffusion(
+        pf.Channel(0), 1.0, boundary | dict.fromkeys(FACES[2:4], pf.Periodic()), layout=layout
+    )
+    x, u = (
+        torch.rand(1, channels, 3, 3, dtype=torch.float64).add(0.5).requires_grad_() for channels in (3, 1)
+    )
+    assert torch.autograd.gradcheck(physics, (x, u), check_forward_ad=True, fast_mode=True)

@@ -1,0 +1,116 @@
+"""What the steady equations can do beyond their residual: estimate an error, solve, and check data."""
+
+from numbers import Integral
+
+import torch
+from torch import Tensor
+
+from picp_fast.ops import backend
+from picp_fast.ops.layer import without_autocast
+from picp_fast.physics.fields import positive_number
+from picp_fast.physics.multigrid import Multigrid
+from picp_fast.physics.system import System
+
+_CHECK_TOLERANCE, _CHECK_CYCLES = 1e-5, 2000
+
+
+class Steady:
+    """A linear equation with a residual f - A u. None of these methods is differentiable."""
+
+    def _solution(self, name: str, u: Tensor) -> Tensor:
+        """`u`, checked and widened."""
+        raise NotImplementedError
+
+    def _channels(self, dimensions: int) -> int:
+        raise NotImplementedError
+
+    def _system(self, x: Tensor, u: Tensor) -> tuple[System, Tensor | float]:
+        """The equation on the grid of `u` and in its type, and the source."""
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def estimate_error(self, x: Tensor, u: Tensor, cycles: int = 1) -> Tensor:
+        """An estimate of solution - u, from the residual of `u` and that many multigrid cycles."""
+        u, cycles = self._solution("u", u), _count("cycles", cycles)
+        system, source = self._system(x, u)
+        if not len(u):
+            return torch.zeros_like(u)
+        with without_autocast(u):
+            start = system.constrained(u)
+            r = system.balance(start, source)
+            e, _ = Multigrid(system, u.shape[1], anchored=True).iterate(r, cycles)
+        return e.add_(start.sub_(u))
+
+    @torch.no_grad()
+    def solve(
+        self, x: Tensor, guess: Tensor | None = None, *, tolerance: float = 1e-6, max_cycles: int = 500
+    ) -> Tensor:
+        """The u whose residual is at most `tolerance` times that of zero, in each field, or an error.
+
+        It has the shape, type and device of `guess`, or else the batch, grid and device of `x`. The tolerance
+        is met in float64, before the result is rounded.
+        """
+        tolerance, max_cycles = positive_number("tolerance", tolerance), _count("max_cycles", max_cycles)
+        start = self._zeros(x) if guess is None else self._solution("guess", guess)
+        if not len(start):
+            return torch.zeros_like(start)
+        with without_autocast(start):
+            system, u, r = self._linearised(x, start, "guess")
+            multigrid = Multigrid(system, u.shape[1])
+            size = multigrid.norm(r)
+            if guess is not None:
+                of_zero = multigrid.norm(self._linearised(x, torch.zeros_like(u), "guess")[2])
+                size = of_zero.where(of_zero > 0, size)
+            e = multigrid.solve(r, size, tolerance, max_cycles)
+        if system.floats:  # any constant could be added, so the mean stays the guess's
+            volumes, grid = system.volumes(), tuple(range(2, u.ndim))
+            e -= (e * volumes).sum(grid, keepdim=True) / volumes.sum()
+        return u.add_(e).to(start.dtype)
+
+    @torch.no_grad()
+    def check(self, x: Tensor, y: Tensor) -> float:
+        """How far true fields are from solving the equation: ‖solution - y‖ / ‖y‖, over the batch.
+
+        Data from this discretisation give about their rounding, and from another its error. A wrong layout,
+        unit or sign gives much more.
+        """
+        y = self._solution("y", y)
+        size = data_norm(y)
+        with without_autocast(y):
+            system, u, r = self._linearised(x, y, "y")
+            multigrid = Multigrid(system, y.shape[1], anchored=True)
+            e = multigrid.solve(r, multigrid.norm(r), _CHECK_TOLERANCE, _CHECK_CYCLES)
+        return (u - y + e).norm().item() / size
+
+    def _zeros(self, x: Tensor) -> Tensor:
+        if not isinstance(x, Tensor) or x.ndim < 3:
+            raise ValueError("solve takes its grid from x, (batch, channels, *grid), or else from a guess")
+        dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
+        zeros = x.new_zeros(len(x), self._channels(x.ndim - 2), *x.shape[2:], dtype=dtype)
+        return self._solution("a solution on the grid of x", zeros)
+
+    def _linearised(self, x: Tensor, u: Tensor, name: str) -> tuple[System, Tensor, Tensor]:
+        """In float64: the system, `u` constrained, and its balance."""
+        u = u.double()
+        system, source = self._system(x, u)
+        u = system.constrained(u)
+        with backend("reference"):  # whichever is forced: no kernel takes float64
+            r = system.balance(u, source)
+        if not (finite := r.flatten(1).sum(1).isfinite()).all():
+            raise ValueError(
+                f"field {int(finite.byte().argmin())} of the batch has a NaN or an infinity in its source, "
+                f"on a wall, or in {name}"
+            )
+        return system, u, r
+
+
+def data_norm(y: Tensor) -> float:
+    if (size := y.double().norm().item()) == 0:
+        raise ValueError("y is empty or zero everywhere, so it has no relative error")
+    return size
+
+
+def _count(name: str, value: object) -> int:
+    if not isinstance(value, Integral) or value < 1:
+        raise ValueError(f"{name} must be an integer of at least 1, got {value!r}")
+    return int(value)
