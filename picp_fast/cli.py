@@ -32,7 +32,7 @@ def run(
     out: Annotated[Path, typer.Option(file_okay=False, help="The folder for the results.")],
     preset: Annotated[
         Literal["quick", "paper"],
-        typer.Option(help="quick trains for 15 epochs, under a minute on two cores; paper for 200."),
+        typer.Option(help="quick takes about a minute on two cores; paper trains for 200 epochs."),
     ] = "quick",
     seed: Annotated[int, typer.Option(min=0, help="Decides the data, the weights and the shuffling.")] = 0,
     device: Annotated[
@@ -42,8 +42,13 @@ def run(
     epochs: Annotated[int | None, typer.Option(min=1, help="Replaces the preset's.")] = None,
     training_fields: Annotated[int | None, typer.Option(min=1, help="Replaces the preset's.")] = None,
     resolution: Annotated[
-        int | None, typer.Option(min=4, help="Points per axis; replaces the scenario's.")
+        int | None, typer.Option(min=4, help="Points per axis; replaces the preset's.")
     ] = None,
+    cache: Annotated[
+        Path,
+        typer.Option(envvar="PICP_CACHE", file_okay=False, help="The folder that keeps generated fields."),
+    ] = Path("~/.cache/picp_fast"),
+    no_cache: Annotated[bool, typer.Option("--no-cache", help="Neither read nor write that folder.")] = False,
 ) -> None:
     """Generate data, train an FNO and calibrate its error bands.
 
@@ -61,8 +66,9 @@ def run(
             "resolution": resolution,
         }
         given = {name: value for name, value in given.items() if value is not None}
-        settings = replace(experiment.PRESETS[preset], seed=seed, alpha=alpha, **given)
-        _print_metrics(experiment.run(SCENARIOS[scenario], settings, out, _device(device)))
+        problem = SCENARIOS[scenario]
+        settings = replace(experiment.preset(preset, problem), seed=seed, alpha=alpha, **given)
+        _print_metrics(experiment.run(problem, settings, out, _device(device), None if no_cache else cache))
         typer.echo(f"Figure: {out / 'bands.png'}\nMetrics: {out / 'metrics.json'}")
 
 

@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,13 @@ from picp_fast.files import write_atomically
 from picp_fast.nn import FNO
 from picp_fast.progress import progress_bar
 from picp_fast.scenarios import Scenario
+from picp_fast.scenarios.scenario import Fields
 from picp_fast.training import Log, Normalize, Surrogate, relative_l2, train
 from picp_fast.training.loop import seeded
 
 METRICS_VERSION = 1
 METHODS = ("standard", "picp")
 REPORTED = ("coverage", "coverage_error", "mean_width", "width_cv", "interval_score")
-Fields = tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True)
@@ -53,12 +53,24 @@ PRESETS = {
     "quick": Settings(epochs=15, learning_rate=5e-3),
     "paper": Settings(),
 }
+# By the grid's dimensions. A line is cheap, and the paper's model has 28 million parameters in 3D.
+_QUICK_CHANGES: dict[int, dict[str, Any]] = {
+    1: {"epochs": 100},
+    3: {"resolution": 16, "modes": 5, "width": 20},
+}
 
 
-def run(scenario: Scenario, settings: Settings, out: Path, device: torch.device) -> dict[str, Any]:
+def preset(name: str, scenario: Scenario) -> Settings:
+    changes = _QUICK_CHANGES.get(scenario.dimensions, {}) if name == "quick" else {}
+    return replace(PRESETS[name], **changes)
+
+
+def run(
+    scenario: Scenario, settings: Settings, out: Path, device: torch.device, cache: Path | None = None
+) -> dict[str, Any]:
     """Fill the folder `out`, resuming from the checkpoint there, and give the content of metrics.json."""
     out.mkdir(parents=True, exist_ok=True)
-    training, calibration, test = _generate(scenario, settings)
+    training, calibration, test = _generate(scenario, settings, cache)
     surrogate = _train(scenario, settings, training, out / "checkpoint.safetensors", device)
     surrogate.save(out / "model.safetensors")
 
@@ -81,7 +93,7 @@ def run(scenario: Scenario, settings: Settings, out: Path, device: torch.device)
     return metrics
 
 
-def _generate(scenario: Scenario, settings: Settings) -> list[Fields]:
+def _generate(scenario: Scenario, settings: Settings, cache: Path | None) -> list[Fields]:
     """Training, calibration and test fields. The last two do not depend on the size of the first."""
     counts = [settings.test_fields, settings.calibration_fields, settings.training_fields]
     with progress_bar("generating", sum(counts)) as update:
@@ -89,6 +101,7 @@ def _generate(scenario: Scenario, settings: Settings) -> list[Fields]:
             sum(counts),
             resolution=settings.resolution,
             seed=settings.seed,
+            cache=cache,
             on_field=lambda: update(advance=1),
         )
     return list(zip(x.split(counts), y.split(counts), strict=True))[::-1]
@@ -100,8 +113,9 @@ def _train(
     x, y = data
     with seeded(settings.seed):
         model = FNO(x.shape[1], y.shape[1], modes=(settings.modes,) * (x.ndim - 2), width=settings.width)
+    logarithm = [Log(scenario.log_inputs)] if scenario.log_inputs else []
     return train(
-        Surrogate(model, [Log(), Normalize()] if scenario.log_input else Normalize(), Normalize()),
+        Surrogate(model, [*logarithm, Normalize()], Normalize()),
         x,
         y,
         epochs=settings.epochs,
@@ -138,10 +152,11 @@ def _draw(
         y,
         band,
         scenario.physics(x, band.prediction),
-        title=f"{scenario.name}: the test field with the median error, {error:.2%}. "
+        title=f"{scenario.name}: the test field with the median error, {error:.2%}.\n"
         f"The PI-CP band (α = {settings.alpha:g}) covers {band.covers(y).float().mean():.1%} of it.",
-        input_name=scenario.input_name,
-        output_name=scenario.output_name,
-        log_input=scenario.log_input,
+        input_names=scenario.input_names,
+        output_names=scenario.output_names,
+        log_inputs=scenario.log_inputs,
+        extent=scenario.physics.extent,
     )
     return plots.png(figure)

@@ -27,6 +27,13 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+@pytest.fixture(scope="module", autouse=True)
+def cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PICP_CACHE", str(folder := tmp_path_factory.mktemp("cache")))
+        yield folder
+
+
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     out = tmp_path_factory.mktemp("run") / "[red]darcy"  # a name that rich would read as markup
@@ -58,6 +65,26 @@ def test_the_figure_is_written_and_named(finished):
     out, result = finished
     assert imread(out / "bands.png").std() > 0.1
     assert str(out / "bands.png") in result.stdout
+
+
+def test_fields_are_cached_unless_refused(finished, cache, tmp_path):
+    assert [folder.name.startswith("darcy-8-0-") for folder in cache.iterdir()].count(True) == 1
+    arguments = "--no-cache", "--cache", tmp_path / "cache", "--epochs", 1
+    assert picp("run", "darcy", "--out", tmp_path, *SMALL, *arguments).exit_code == 0
+    assert not (tmp_path / "cache").exists()
+
+
+@pytest.mark.parametrize("name", [name for name in SCENARIOS if name != "darcy"])
+def test_every_scenario_runs(name, tmp_path, monkeypatch):
+    few = experiment.Settings(width=8, calibration_fields=12, test_fields=8, training_fields=12)
+    monkeypatch.setitem(experiment.PRESETS, "quick", few)
+    with pytest.warns(UserWarning, match="too few fields to tune"):
+        result = picp("run", name, "--out", tmp_path, "--resolution", 6, "--epochs", 1, "--device", "cpu")
+    assert result.exit_code == 0, result.output
+    metrics = json.loads((tmp_path / "metrics.json").read_text())
+    assert metrics["scenario"] == name
+    assert metrics["methods"]["standard"]["coverage"] > 0.7
+    assert imread(tmp_path / "bands.png").std() > 0.1
 
 
 def test_a_killed_run_resumes_to_the_same_result(finished, tmp_path):

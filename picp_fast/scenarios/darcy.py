@@ -6,16 +6,16 @@ from scipy.sparse.linalg import spsolve
 
 from picp_fast.physics import Channel, Diffusion, Dirichlet, Neumann
 from picp_fast.scenarios.random_fields import matern
-from picp_fast.scenarios.scenario import Array, Scenario
+from picp_fast.scenarios.scenario import Array, Fields, Randoms, Scenario, stacked
 
 _CORRELATION_LENGTH = 0.2
 _WIDEST_BAND = 256  # the band takes 8 n³ bytes, so finer grids go to the sparse solver
 
 
-def _draw(random: np.random.Generator, resolution: int) -> tuple[Array, Array]:
+def _draw(randoms: Randoms, resolution: int) -> Fields:
     # Rounded before the solve, so that the pressure belongs to the permeability that is stored.
-    permeability = np.exp(matern(random, resolution, _CORRELATION_LENGTH)).astype(np.float32)
-    return permeability[None], _pressure(permeability.astype(np.float64))[None]
+    x = stacked([[np.exp(matern(random, resolution, _CORRELATION_LENGTH))] for random in randoms])
+    return x, stacked([[_pressure(k)] for k in x[:, 0].double().numpy()])
 
 
 def _pressure(k: Array) -> Array:
@@ -45,9 +45,10 @@ DARCY = Scenario(
         coefficient=Channel(0),
         boundary={"x-": Dirichlet(1.0), "x+": Dirichlet(0.0), "y-": Neumann(0.0), "y+": Neumann(0.0)},
     ),
+    dimensions=2,
     resolution=64,
-    input_name="permeability",
-    output_name="pressure",
-    log_input=True,
+    input_names=("permeability",),
+    output_names=("pressure",),
+    log_inputs=(0,),
     draw=_draw,
 )

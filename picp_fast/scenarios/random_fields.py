@@ -1,11 +1,30 @@
-"""Gaussian random fields on the unit square."""
+"""Gaussian random fields on the unit square and cube."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
 from scipy import fft
 
 from picp_fast.scenarios.scenario import Array
+
+
+def smooth(random: np.random.Generator, resolution: int, lengths: Sequence[float]) -> Array:
+    """A field at nodes with mean 0 and covariance exp(-s²/2), where s is the distance in `lengths`.
+
+    It is a finite Fourier series, so a generator gives the same function at every resolution.
+    """
+    bases = []
+    for length in lengths:
+        period = 1 + 6 * length  # no wrap, and no wave left out, changes a covariance by 10⁻⁶
+        waves = 2 * np.pi / period * np.arange(int(period / length) + 1)
+        power = np.exp(-((waves * length) ** 2) / 2) * np.where(waves > 0, 2, 1)
+        phases, amplitudes = np.outer(np.linspace(0, 1, resolution), waves), np.sqrt(power / power.sum())
+        bases.append(np.hstack([amplitudes * np.cos(phases), amplitudes * np.sin(phases)]))
+    field = random.standard_normal([basis.shape[1] for basis in bases])
+    for basis in bases:
+        field = np.einsum("k...,ik->...i", field, basis)  # not BLAS, whose threads would fight torch's
+    return field
 
 
 def matern(random: np.random.Generator, resolution: int, length: float) -> Array:

@@ -1,6 +1,6 @@
 """What a scenario is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import TypeAlias
@@ -10,20 +10,28 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from picp_fast.physics import Diffusion
+from picp_fast.files import PathLike
+from picp_fast.physics import Burgers, Diffusion, Elasticity, Vorticity
+from picp_fast.scenarios.cache import Cache
 
 Array: TypeAlias = NDArray[np.floating]
+Randoms: TypeAlias = Sequence[np.random.Generator]
+Fields: TypeAlias = tuple[Tensor, Tensor]
+
+SOLVER_TOLERANCE = 1e-7  # below what rounding the solution to float32 leaves
+_BLOCK_POINTS, _BLOCK_FIELDS = 1 << 17, 32  # a block's solve stays in cache
 
 
 @dataclass(frozen=True)
 class Scenario:
     name: str
-    physics: Diffusion
+    physics: Diffusion | Elasticity | Burgers | Vorticity
+    dimensions: int
     resolution: int  # points on each axis, by default
-    input_name: str
-    output_name: str
-    log_input: bool  # whether a model should see the logarithm of the input
-    draw: Callable[[np.random.Generator, int], tuple[Array, Array]]  # one (x, y) at a resolution
+    input_names: tuple[str, ...]  # of each channel
+    output_names: tuple[str, ...]
+    log_inputs: tuple[int, ...]  # the channels whose logarithm a model should see
+    draw: Callable[[Randoms, int], Fields]  # one (x, y) for each generator, at a resolution
 
     def generate(
         self,
@@ -31,23 +39,40 @@ class Scenario:
         *,
         resolution: int | None = None,
         seed: int = 0,
-        on_field: Callable[[], object] | None = None,
-    ) -> tuple[Tensor, Tensor]:
+        cache: PathLike | None = None,
+        on_field: Callable[[], object] = lambda: None,
+    ) -> Fields:
         """`count` inputs and their solutions: float32, channels first, in physical units.
 
-        Field i depends only on the seed, i and the resolution. `on_field()` is called after each field.
+        Field i depends only on the seed, i and the resolution. Fields are kept in the folder `cache`, and
+        taken from there if they were made before. `on_field()` is called once for each finished field.
         """
         resolution = self.resolution if resolution is None else resolution
         for name, value, least in ("count", count, 1), ("resolution", resolution, 2), ("seed", seed, 0):
             if not isinstance(value, Integral) or value < least:
                 raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
+        count, resolution, seed = int(count), int(resolution), int(seed)
 
-        for index in range(count):
-            random = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(index,)))
-            x, y = self.draw(random, resolution)
-            if index == 0:
-                xs, ys = np.empty((count, *x.shape), np.float32), np.empty((count, *y.shape), np.float32)
-            xs[index], ys[index] = x, y
-            if on_field is not None:
+        store = Cache(cache, f"{self.name}-{resolution}-{seed}", repr(self))
+        grid = [resolution] * self.dimensions
+        xs, ys = (
+            torch.empty(count, len(names), *grid, dtype=torch.float32)
+            for names in (self.input_names, self.output_names)
+        )
+        # Always whole blocks, so that not even a field's rounding depends on the count.
+        block = min(max(_BLOCK_POINTS // resolution**self.dimensions, 1), _BLOCK_FIELDS)
+        for first in range(0, count, block):
+            if (fields := store.read(first)) is None:
+                seeds = (np.random.SeedSequence(seed, spawn_key=(first + i,)) for i in range(block))
+                fields = self.draw([*map(np.random.default_rng, seeds)], resolution)
+                store.write(first, fields)
+            wanted = min(block, count - first)
+            xs[first : first + wanted], ys[first : first + wanted] = (part[:wanted] for part in fields)
+            for _ in range(wanted):
                 on_field()
-        return torch.from_numpy(xs), torch.from_numpy(ys)
+        return xs, ys
+
+
+def stacked(fields: Sequence[Sequence[Array | float]]) -> Tensor:
+    """Each field's channels as one float32 batch. A number fills the grid."""
+    return torch.from_numpy(np.array([np.broadcast_arrays(*channels) for channels in fields], np.float32))

@@ -1,0 +1,67 @@
+"""Keeps generated fields on disk, one block to a file, so that a stopped job resumes too."""
+
+import hashlib
+import re
+import warnings
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+from torch import Tensor
+
+from picp_fast.files import Format, PathLike, fingerprint
+
+FORMAT = Format("picp_fast block of fields", version=1)
+
+
+class Cache:
+    """The blocks of one data set. Without a `root`, it holds nothing.
+
+    Its folder is named after `name` and a hash of the description, of the code that makes fields and of the
+    libraries' versions. Nobody has to remember to raise a number when a generator changes.
+    """
+
+    def __init__(self, root: PathLike | None, name: str, description: str) -> None:
+        self._folder, self._writable = None, True
+        if root is not None:
+            description = re.sub(" at 0x[0-9a-f]+", "", description)  # a function's address
+            key = hashlib.sha256(f"{description} {_code()}".encode()).hexdigest()[:16]
+            self._folder = Path(root).expanduser() / f"{name}-{key}"
+
+    def read(self, first: int) -> tuple[Tensor, Tensor] | None:
+        """The block that starts at that field. One that is damaged or misplaced counts as absent."""
+        if self._folder is None:
+            return None
+        try:
+            tensors, header = FORMAT.read(path := self._folder / f"{first}.safetensors")
+            fields = tensors["x"], tensors["y"]
+        except (OSError, ValueError, KeyError):
+            return None
+        return fields if header == _header(path, fields) else None
+
+    def write(self, first: int, fields: tuple[Tensor, Tensor]) -> None:
+        if self._folder is None or not self._writable:
+            return
+        path = self._folder / f"{first}.safetensors"
+        try:
+            FORMAT.write(path, {"x": fields[0], "y": fields[1]}, _header(path, fields))
+        except OSError as error:  # the fields themselves are fine
+            self._writable = False
+            warnings.warn(f"the generated fields are not cached: {error}", stacklevel=3)
+
+
+def _header(path: Path, fields: tuple[Tensor, Tensor]) -> dict[str, str]:
+    return {
+        "block": f"{path.parent.name}/{path.stem}",
+        "x": fingerprint(fields[0]),
+        "y": fingerprint(fields[1]),
+    }
+
+
+@cache
+def _code() -> str:
+    package, digest = Path(__file__).parents[1], hashlib.sha256()
+    for part in "scenarios", "physics", "ops/banded", "ops/diffusion", "ops/elasticity":
+        for path in sorted((package / part).glob("*.py")):
+            digest.update(path.read_bytes())
+    return " ".join([digest.hexdigest(), *map(metadata.version, ["numpy", "scipy", "torch"])])

@@ -1,0 +1,50 @@
+"""Steady heat conduction in the unit square or cube, with a few heaters and walls held at zero."""
+
+from functools import partial, reduce
+
+import numpy as np
+
+from picp_fast.physics import Channel, Diffusion
+from picp_fast.scenarios.random_fields import smooth
+from picp_fast.scenarios.scenario import SOLVER_TOLERANCE, Array, Fields, Randoms, Scenario, stacked
+
+_PHYSICS = Diffusion(coefficient=Channel(0), source=Channel(1), layout="node")
+
+
+def _draw(dimensions: int, randoms: Randoms, resolution: int) -> Fields:
+    x = stacked(
+        [
+            [
+                np.exp(0.5 * smooth(random, resolution, [0.2] * dimensions)),
+                _heaters(random, resolution, dimensions),
+            ]
+            for random in randoms
+        ]
+    )
+    return x, _PHYSICS.solve(x, tolerance=SOLVER_TOLERANCE)
+
+
+def _heaters(random: np.random.Generator, resolution: int, dimensions: int) -> Array:
+    points, source = np.linspace(0, 1, resolution), np.zeros([resolution] * dimensions)
+    for _ in range(random.integers(2, 6)):
+        power, width = random.uniform(0.5, 1.5), random.uniform(0.06, 0.12)
+        distances = (points - random.uniform(0.15, 0.85, (dimensions, 1))) / width
+        source += power * reduce(
+            np.multiply.outer, np.exp(-(distances**2) / 2) / (width * np.sqrt(2 * np.pi))
+        )
+    return source
+
+
+HEAT_2D, HEAT_3D = (
+    Scenario(
+        name=f"heat{dimensions}d",
+        physics=_PHYSICS,
+        dimensions=dimensions,
+        resolution=resolution,
+        input_names=("conductivity", "heat source"),
+        output_names=("temperature",),
+        log_inputs=(0,),
+        draw=partial(_draw, dimensions),
+    )
+    for dimensions, resolution in [(2, 64), (3, 32)]
+)
