@@ -2,13 +2,15 @@
 
 import torch
 
-from bench import accelerate, layers, quantile, residual
+from bench import accelerate, elasticity, layers, quantile, residual
 from bench.case import Case, Contest, Run
 
 
 def all_cases(device: torch.device) -> list[Case]:
     torch.backends.cudnn.allow_tf32 = False  # or the peers' convolutions would run in TF32
-    return [case for suite in (layers, accelerate, residual, quantile) for case in suite.cases(device)]
+    return [
+        case for suite in (layers, accelerate, residual, elasticity, quantile) for case in suite.cases(device)
+    ]
 
 
 def checked_runs(contest: Contest, skip: str | None = None) -> dict[str, Run]:
