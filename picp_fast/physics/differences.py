@@ -1,6 +1,7 @@
 """Finite differences, for the residual of an equation that is not built in."""
 
 import math
+import operator
 from dataclasses import KW_ONLY, dataclass
 from functools import cache
 
@@ -65,8 +66,8 @@ class FiniteDifferences:
                     f"{names[axis]}, but the grid is {tuple(u.shape[2:])}"
                 )
             period = line.intervals if wraps else None
-            tables = _constant(line.points, line.spacing, period, times, self.order, u.dtype, u.device)
-            u = banded.multiply(banded.Banded(*tables), u, 2 + axis)
+            tables = _constant(line.points, period, times, operator.index(self.order), u.dtype, u.device)
+            u = banded.multiply(banded.Banded(*tables).scaled(line.spacing**-times), u, 2 + axis)
         return u
 
     def laplacian(self, u: Tensor) -> Tensor:
@@ -84,13 +85,13 @@ def _constant(*arguments: object) -> tuple[Tensor, ...]:
 @cache  # never evicted, since a CUDA graph may hold the tables' addresses
 def _matrix(
     points: int,
-    spacing: float,
     period: int | None,
     times: int,
     order: int,
     dtype: torch.dtype,
     device: torch.device,
 ) -> banded.Banded:
+    """For a spacing of 1."""
     size, reach = times + order, (times + order - 1) // 2  # symmetry saves an even derivative one point
 
     def weights(first: int, count: int) -> list[float]:
@@ -101,7 +102,7 @@ def _matrix(
             term = np.polynomial.polynomial.polyfromroots(others)[times] / math.prod(
                 offset - o for o in others
             )
-            result[tap] = term * math.factorial(times) / spacing**times
+            result[tap] = term * math.factorial(times)
         return result
 
     rows = np.arange(points)[:, None].repeat(size, 1)

@@ -24,7 +24,7 @@ class Line(NamedTuple):
     @property
     def intervals(self) -> int:
         """How many spacings make up the axis."""
-        return round(self.points - 1 + self.lower_gap + self.upper_gap)
+        return self.points if self.upper_gap else self.points - 1
 
 
 def checked_layout(layout: Layout) -> Layout:

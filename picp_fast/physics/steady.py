@@ -1,5 +1,7 @@
 """What the steady equations can do beyond their residual: estimate an error, solve, and check data."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from numbers import Integral
 
 import torch
@@ -35,11 +37,11 @@ class Steady:
         system, source = self._system(x, u)
         if not len(u):
             return torch.zeros_like(u)
-        with without_autocast(u):
-            start = system.constrained(u)
-            r = system.balance(start, source)
+        start = system.constrained(u)
+        r = system.balance(start, source)
+        with _cycling(u):
             e, _ = Multigrid(system, u.shape[1], anchored=True).iterate(r, cycles)
-        return e.add_(start.sub_(u))
+        return start.sub_(u).add_(e)
 
     @torch.no_grad()
     def solve(
@@ -54,17 +56,15 @@ class Steady:
         start = self._zeros(x) if guess is None else self._solution("guess", guess)
         if not len(start):
             return torch.zeros_like(start)
-        with without_autocast(start):
-            system, u, r = self._linearised(x, start, "guess")
+        system, u, r = self._linearised(x, start, "guess")
+        of_zero = r if guess is None else self._linearised(x, torch.zeros_like(u), "guess")[2]
+        with _cycling(u):
             multigrid = Multigrid(system, u.shape[1])
-            size = multigrid.norm(r)
-            if guess is not None:
-                of_zero = multigrid.norm(self._linearised(x, torch.zeros_like(u), "guess")[2])
-                size = of_zero.where(of_zero > 0, size)
-            e = multigrid.solve(r, size, tolerance, max_cycles)
+            size = multigrid.norm(of_zero)
+            e = multigrid.solve(r, size.where(size > 0, multigrid.norm(r)), tolerance, max_cycles)
         if system.floats:  # any constant could be added, so the mean stays the guess's
             volumes, grid = system.volumes(), tuple(range(2, u.ndim))
-            e -= (e * volumes).sum(grid, keepdim=True) / volumes.sum()
+            e = e - (e * volumes).sum(grid, keepdim=True) / volumes.sum()
         return u.add_(e).to(start.dtype)
 
     @torch.no_grad()
@@ -76,8 +76,8 @@ class Steady:
         """
         y = self._solution("y", y)
         size = data_norm(y)
-        with without_autocast(y):
-            system, u, r = self._linearised(x, y, "y")
+        system, u, r = self._linearised(x, y, "y")
+        with _cycling(y):
             multigrid = Multigrid(system, y.shape[1], anchored=True)
             e = multigrid.solve(r, multigrid.norm(r), _CHECK_TOLERANCE, _CHECK_CYCLES)
         return (u - y + e).norm().item() / size
@@ -102,6 +102,13 @@ class Steady:
                 f"on a wall, or in {name}"
             )
         return system, u, r
+
+
+@contextmanager
+def _cycling(u: Tensor) -> Iterator[None]:
+    """Inference mode skips autograd's dispatch, which takes longer than the kernels on the coarse grids."""
+    with torch.inference_mode(), without_autocast(u):
+        yield
 
 
 def data_norm(y: Tensor) -> float:

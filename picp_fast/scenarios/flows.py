@@ -36,13 +36,13 @@ def _forcing(x: Tensor) -> Tensor:
 
 def _draw_flows(randoms: Randoms, resolution: int) -> Fields:
     x = stacked([[_initial_vorticity(random, resolution)] for random in randoms])
-    # Speeds stay below 0.15, so no resolved wave turns by more than the method's 2.8 radians in a step.
-    return x, roll_out(x, _forcing(x).float(), _VISCOSITY, _TIME_STEP, _SNAPSHOTS, math.ceil(resolution / 20))
+    substeps = max(4, math.ceil(resolution / 16))  # at a speed of 0.1, the flow moves 0.8 spacings in each
+    return x, roll_out(x, _forcing(x).float(), _VISCOSITY, _TIME_STEP, _SNAPSHOTS, substeps)
 
 
 def _initial_vorticity(random: np.random.Generator, resolution: int) -> Array:
     """Gaussian, with mean 0 and the covariance 2 · 7³ (49 - Δ)^-2.5, on the waves that `roll_out` keeps."""
-    k = np.abs(fft.fftfreq(resolution, 1 / resolution))
+    k = np.minimum(np.arange(resolution), resolution - np.arange(resolution))
     squared, kept = k[:, None] ** 2 + k**2, 3 * np.maximum.outer(k, k) < resolution
     amplitudes = np.sqrt(2 * 7**3) * (49 + 4 * np.pi**2 * squared) ** -1.25 * (squared > 0)
     # The coarsest grids keep no wave, and a field of zeros has no relative error.
@@ -56,7 +56,8 @@ def roll_out(
     """Pseudo-spectral on the unit torus, with the 2/3 rule. Runge-Kutta 4, with the viscous decay exact."""
     grid, dt = initial.shape[2:], time_step / substeps
     waves, force = Waves(grid, 1.0, initial), dt * torch.fft.rfft2(forcing)
-    kept = (3 * torch.fft.fftfreq(grid[0]).abs()[:, None] < 1) & (3 * torch.fft.rfftfreq(grid[1]) < 1)
+    across, along = torch.arange(grid[0])[:, None], torch.arange(grid[1] // 2 + 1)
+    kept = (3 * across.minimum(grid[0] - across) < grid[0]) & (3 * along < grid[1])
     half, minus_dt = (
         factor.to(force.dtype)
         for factor in (torch.exp(-viscosity * dt / 2 * waves.squared), -dt * kept.double())

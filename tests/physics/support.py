@@ -1,6 +1,5 @@
 """Grids, manufactured walls and a direct solver for the tests of the equations."""
 
-import itertools
 import math
 
 import numpy as np
@@ -65,6 +64,11 @@ def random_walls(kinds, shape, varying):
     return {face: make[kinds[index // 2]]() for index, face in enumerate(FACES[: 2 * len(grid)])}
 
 
+def cantilever(traction):
+    free = dict.fromkeys(FACES[: 2 * len(traction)], pf.Neumann())
+    return free | {"x-": pf.Dirichlet(), "x+": pf.Neumann(traction)}
+
+
 def direct_solution(physics, x, shape):
     """For one field, the u whose residual is zero, by SciPy's LU of the matrix probed point by point."""
     size = math.prod(shape)
@@ -75,5 +79,5 @@ def direct_solution(physics, x, shape):
 
 def chequerboard(grid):
     """Blocks of 1 and 100, whose edges lie on no coarse grid."""
-    blocks = itertools.starmap(lambda axis, n: torch.arange(n) * (3 + axis) // n, enumerate(grid))
+    blocks = [torch.arange(n) * (3 + axis) // n for axis, n in enumerate(grid)]
     return 1 + 99.0 * (sum(torch.meshgrid(*blocks, indexing="ij")) % 2)[None, None]

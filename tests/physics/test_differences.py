@@ -43,7 +43,7 @@ def test_kernels_and_compilation(device):
         residual(u.to(device))
     assert_matches_reference(residual, [u], device)
     torch.compiler.reset()
-    compiled = torch.compile(residual, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(residual, fullgraph=True, dynamic=True, backend="aot_eager")
     for fields in u.to(device), u.mT[..., :3].repeat(1, 1, 1, 2).to(device):
         assert torch.equal(compiled(fields), residual(fields))
 

@@ -4,24 +4,19 @@ import math
 
 import numpy as np
 import pytest
-import skfem
 import torch
-from skfem.helpers import ddot, div, dot, sym_grad
-from skfem.models.elasticity import lame_parameters
 
 import picp_fast as pf
-from picp_fast.physics.boundaries import FACES
-from tests.physics.support import EXTENT, KINDS, coordinates, manufactured_walls, slope
+from tests.physics.support import EXTENT, KINDS, cantilever, coordinates, manufactured_walls, slope
 from tests.support import relative_error
-
-
-def cantilever(traction):
-    free = dict.fromkeys(FACES[: 2 * len(traction)], pf.Neumann())
-    return free | {"x-": pf.Dirichlet(), "x+": pf.Neumann(traction)}
 
 
 @pytest.mark.parametrize(("grid", "plane"), [((5, 4), "stress"), ((5, 4), "strain"), ((4, 3, 5), "stress")])
 def test_agrees_with_the_assembly_of_scikit_fem(grid, plane):
+    import skfem  # here, since a machine that runs only the GPU tests need not have it
+    from skfem.helpers import ddot, div, dot, sym_grad
+    from skfem.models.elasticity import lame_parameters
+
     d, random = len(grid), np.random.default_rng(0)
     modulus, u, (load, traction) = (
         random.uniform(1, 9, grid),
@@ -83,7 +78,7 @@ def smooth_problem(points):
     phases = [2 * torch.pi * p / length + 0.4 for p, length in zip(points, EXTENT, strict=False)]
     modulus = torch.exp(0.3 * torch.cos(sum(phases)))
     u = [math.prod(0.5 + torch.sin(phase + a + b) for b, phase in enumerate(phases)) for a in axes]
-    lam, mu = lame_parameters(modulus, 0.3)
+    lam, mu = modulus * 0.3 / (1.3 * 0.4), modulus / 2.6
     swelling = lam * sum(map(slope, u, points))
     stress = [
         torch.stack(

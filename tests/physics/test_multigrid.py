@@ -9,8 +9,7 @@ import torch
 import picp_fast as pf
 from picp_fast.physics.multigrid import Multigrid
 from picp_fast.scenarios import SCENARIOS
-from tests.physics.support import KINDS, LAYOUTS, chequerboard, direct_solution, random_walls
-from tests.physics.test_elasticity_equation import cantilever
+from tests.physics.support import KINDS, LAYOUTS, cantilever, chequerboard, direct_solution, random_walls
 from tests.support import relative_error
 
 K = pf.Channel(0)
@@ -132,6 +131,12 @@ def test_a_solution_that_no_wall_holds(layout, wall):
     assert unbalanced.check(x, u) > 0.1
     with pytest.raises(RuntimeError, match=r"did not converge.*No wall holds"):
         unbalanced.solve(x, max_cycles=30)
+
+
+def test_results_can_be_trained_on():
+    physics, x = pf.Diffusion(K, 1.0), torch.rand(1, 1, 9, 9).double() + 0.5
+    for result in physics.solve(x), physics.estimate_error(x, x):
+        assert torch.equal(torch.autograd.grad((result * x.requires_grad_()).sum(), x)[0], result)
 
 
 def test_check_exposes_a_wrong_description():

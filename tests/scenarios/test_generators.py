@@ -78,7 +78,7 @@ def test_the_residual_of_burgers_falls_with_the_spacing_to_that_of_the_time_step
 
 
 def test_the_flow_is_converged_in_time_and_its_residual_is_second_order():
-    x, y = SCENARIOS["vorticity"].generate(1, resolution=48)
+    x, y = SCENARIOS["vorticity"].generate(1, resolution=32)
     x = x.double()
     fine = flows.roll_out(x, flows._forcing(x), 1e-3, 0.125, 32, 4)
     assert relative_error(y, fine[:, 3::4]) < 1e-5

@@ -21,6 +21,11 @@ class Banded(NamedTuple):
     transposed_columns: Tensor
     transposed_weights: Tensor
 
+    def scaled(self, factor: float) -> "Banded":
+        return Banded(
+            self.columns, factor * self.weights, self.transposed_columns, factor * self.transposed_weights
+        )
+
 
 def from_entries(
     values: NDArray[Any],
