@@ -18,7 +18,6 @@ class Contest:
     flops: float = 0  # the least arithmetic, and
     bytes: float = 0  # the least memory traffic, that the work needs: together they give its floor
     unchecked: tuple[str, ...] = ()  # peers that do the same work for another result
-    capturable: bool = True  # in a CUDA graph
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """All cases, and the check that comes before any timing."""
 
 import torch
+from torch._dynamo.exc import BackendCompilerFailed
 
 from bench import accelerate, elasticity, layers, quantile, residual
 from bench.case import Case, Contest, Run
@@ -15,10 +16,17 @@ def all_cases(device: torch.device) -> list[Case]:
 
 def checked_runs(contest: Contest, skip: str | None = None) -> dict[str, Run]:
     """Each side's run, ours first, once its result has been found equal to ours."""
-    peers = {name: run for name, run in contest.peers.items() if name != skip}
-    expected = contest.ours().clone()
-    for name, run in peers.items():
-        distance = (run().to(expected).view_as(expected) - expected).norm() / expected.norm()
+    runs, expected = {"ours": contest.ours}, contest.ours().clone()
+    for name, run in contest.peers.items():
+        if name == skip:
+            continue
+        try:
+            result = run()
+        except BackendCompilerFailed:  # as on some backward passes through complex numbers
+            print(f"  ({name} does not compile)")
+            continue
+        runs[name] = run
+        distance = (result.to(expected).view_as(expected) - expected).norm() / expected.norm()
         if name not in contest.unchecked and not distance <= contest.tolerance:
             raise AssertionError(f"{name} differs from our result by {distance:.1e} of its norm")
-    return {"ours": contest.ours, **peers}
+    return runs
