@@ -17,6 +17,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from picp_fast.adapters.state import NotUnderstood
 
+aten = torch.ops.aten
+
 # What Python may ask a tensor: the answers are the same in every call that shares a graph.
 _FORM = {
     *("shape", "size", "dim", "ndim", "ndimension", "numel", "__len__", "dtype", "device", "layout"),
@@ -74,7 +76,9 @@ class Tracer:
     def is_blank(self, value: Tensor) -> bool:
         """Whether it was made from no other tensor."""
         node = self.node(value)
-        return node.op == "call_function" and not node.all_input_nodes
+        return node.target is aten.lift_fresh.default or (
+            node.op == "call_function" and not node.all_input_nodes
+        )
 
     def check_context(self) -> None:
         if _context() != self._context:
@@ -127,8 +131,8 @@ class _Operations(TorchDispatchMode):
         unchanged = bool(args) and result is args[0] and not op._schema.is_mutable  # such as dropout in eval
         if tracer._paused or unchanged:
             return result
-        if op is torch.ops.aten.detach.default and tracer.is_blank(args[0]):
-            tracer._bind(result, tracer.node(args[0]))  # torch's own doing, after `zeros` and the like
+        if op in (aten.detach.default, aten.detach_.default) and tracer.is_blank(args[0]):
+            tracer._bind(result, tracer.node(args[0]))  # torch's own doing, after `zeros` or `tensor`
         else:
             if not all(isinstance(leaf, Tensor) or leaf is None for leaf in tree_leaves(result)):
                 tracer.refuse(f"reads a tensor's values in Python ({op.__name__})")
