@@ -75,10 +75,10 @@ class Tracer:
 
     def is_blank(self, value: Tensor) -> bool:
         """Whether it was made from no other tensor."""
+        if id(value) not in self._nodes:
+            return not value.requires_grad
         node = self.node(value)
-        return node.target is aten.lift_fresh.default or (
-            node.op == "call_function" and not node.all_input_nodes
-        )
+        return node.op == "call_function" and not node.all_input_nodes
 
     def check_context(self) -> None:
         if _context() != self._context:
