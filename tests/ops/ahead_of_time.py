@@ -49,10 +49,16 @@ def diffusion():
             physics.score(x, u, u, 1.0)
 
 
+def elasticity_and_differences():
+    for grid in [(64, 64), (32, 32, 32)]:
+        u = torch.ones(2, len(grid), *grid)
+        pf.Elasticity()(None, u), pf.FiniteDifferences(4).laplacian(u)
+
+
 def main_configurations():
     for shape in SHAPES:
         model(shape.width, shape.grid, shape.modes, batch=min(shape.batch, 8))
-    channel_mlp(32), selection(), diffusion()
+    channel_mlp(32), selection(), diffusion(), elasticity_and_differences()
 
 
 def largest_tiles():
