@@ -76,6 +76,8 @@ def _make_replayable(node: Any) -> None:
     """Fused ops lay their results out in their own way, and run later than the ops that they replace."""
     if node.target in (aten.view.default, aten.view_as.default, aten.reshape_as.default):
         node.target, node.args = aten.reshape.default, (node.args[0], _shape(node))
+    elif node.target is aten.detach_.default and node.args[0].op != "placeholder":
+        node.target = aten.detach.default
     elif _op(node) is not None and node.target._schema.is_mutable:
         target = node.args[0]
         counter = target.op == "placeholder" and target.meta.get("dtype") == torch.int64  # of a batch norm

@@ -129,7 +129,9 @@ def tensor_hook(self, x):
         (lambda self, x: self.conv(self.w(gelu(self.w(x))) + x), "replaced (mlp + residual, spectral)"),
         (lambda self, x: torch.dropout(self.conv(x) + self.w(x), 0.5, True), "replaced (spectral + skip)"),
         (
-            lambda self, x: self.conv(x) + self.w(x) + torch.tensor(np.linspace(0, 1, 8)).to(x),
+            lambda self, x: (
+                self.conv(x) + self.w(x) + torch.tensor(np.arange(8), dtype=x.dtype) * torch.tensor([0.1])
+            ),
             "spectral + skip",
         ),
         (lambda self, x: self.conv(x) + x, "nothing to fuse"),
