@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from picp_fast.ops.fields import positive
+from picp_fast.ops.layer import without_autocast
 from picp_fast.physics.boundaries import Boundary, Periodic, checked_boundary, conditions
 from picp_fast.physics.differences import FiniteDifferences
 from picp_fast.physics.diffusion import Diffusion
@@ -13,12 +14,14 @@ from picp_fast.physics.fields import (
     Channel,
     Field,
     as_tensor,
+    checked_count,
     checked_field,
     checked_solution,
     evaluate,
     positive_number,
 )
 from picp_fast.physics.grid import Extent, Layout, checked_extent, checked_layout, lines
+from picp_fast.physics.marching import accelerate, march
 from picp_fast.physics.steady import data_norm
 
 _FIRST_CHANNEL = Channel(0)
@@ -54,6 +57,30 @@ class Evolution:
             raise ValueError("y, the initial field, the forcing or a wall has a NaN or an infinity")
         return unexplained / data_norm(y)
 
+    @torch.no_grad()
+    def estimate_error(self, x: Tensor, u: Tensor, cycles: int = 1) -> Tensor:
+        """An estimate of solution - u. Each cycle takes one residual, and carries it forward in time.
+
+        One cycle knows only viscous decay, on a periodic grid. Further cycles bring in advection and walls.
+        """
+        cycles, u = checked_count("cycles", cycles), self._solution(u)
+        if not len(u):
+            return torch.zeros_like(u)
+        _, viscosity, _ = self._fields(x, u)
+        with without_autocast(u):
+            decay, late = self._decay(viscosity, u)
+            return accelerate(
+                lambda e: march(self.time_step * self(x, u + e), decay, late), u.new_zeros(u.shape), cycles
+            )
+
+    def _solution(self, u: Tensor) -> Tensor:
+        """`u`, checked and widened."""
+        raise NotImplementedError
+
+    def _decay(self, viscosity: Tensor | float, u: Tensor) -> tuple[Tensor, Tensor | float]:
+        """For each wave, its viscous rate times the step, and the weight that the step's end has in it."""
+        raise NotImplementedError
+
     def _fields(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor | float, Tensor | float]:
         """All snapshots from the initial one on, the viscosity and the forcing."""
         snapshot = u[:, :1]
@@ -86,18 +113,34 @@ class Burgers(Evolution):
         checked_layout(self.layout)
 
     def __call__(self, x: Tensor, u: Tensor) -> Tensor:
-        u = checked_solution("u", u, "snapshots", (1,))
+        u = self._solution(u)
         snapshots, viscosity, forcing = self._fields(x, u)
         before, periodic = snapshots[:, :-1], isinstance(conditions(self.boundary, 1)[0], Periodic)
         derivative = FiniteDifferences(layout=self.layout, extent=self.extent, periodic=periodic)
         source = forcing - derivative((before**2 + u**2) / 4, "x") - (u - before) / self.time_step
 
         # The rest is steady diffusion of the step's mean, walls included, with the steps as more fields.
-        viscous = Diffusion(viscosity, 0.0, self.boundary, layout=self.layout, extent=self.extent)
-        system, _ = viscous._system(x, u[:, :1])
+        system, _ = self._viscous(viscosity)._system(x, u[:, :1])
         system = system.map(lambda values: values.repeat_interleave(u.shape[1], 0))
         shape = -1, 1, u.shape[2]
         return system.residual(((before + u) / 2).reshape(shape), source.reshape(shape)).view(u.shape)
+
+    def prescribed(self, x: Tensor, u: Tensor) -> Tensor:
+        """A bool tensor of the grid's shape: true at the nodes that lie on a Dirichlet wall."""
+        return self._viscous(self.viscosity).prescribed(x, self._solution(u)[:, :1])
+
+    def _viscous(self, viscosity: Field) -> Diffusion:
+        return Diffusion(viscosity, 0.0, self.boundary, layout=self.layout, extent=self.extent)
+
+    def _solution(self, u: Tensor) -> Tensor:
+        return checked_solution("u", u, "snapshots", (1,))
+
+    def _decay(self, viscosity: Tensor | float, u: Tensor) -> tuple[Tensor, Tensor | float]:
+        (line,) = lines(u.shape[2:], self.layout, self.extent)
+        frequencies = torch.fft.rfftfreq(line.points, dtype=u.dtype, device=u.device)
+        squared = (2 / line.spacing * torch.sin(torch.pi * frequencies)) ** 2  # as the differences see it
+        mean = viscosity.mean(2, keepdim=True) if isinstance(viscosity, Tensor) else viscosity
+        return mean * self.time_step * squared, 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,7 +155,7 @@ class Vorticity(Evolution):
     """
 
     def __call__(self, x: Tensor, u: Tensor) -> Tensor:
-        u = checked_solution("u", u, "snapshots", (2,))
+        u = self._solution(u)
         if not len(u):  # which the FFT refuses
             return u.clone()
         snapshots, viscosity, forcing = self._fields(x, u)
@@ -121,12 +164,22 @@ class Vorticity(Evolution):
         laplacian = torch.fft.irfft2(-waves.squared * spectra, grid)
         rate = viscosity * laplacian - waves.advection(spectra)
 
+        _, late = self._decay(viscosity, u, waves)
+        mean_rate = rate[:, :-1] + torch.fft.irfft2(late * torch.fft.rfft2(rate.diff(dim=1)), grid)
+        return forcing + mean_rate - snapshots.diff(dim=1) / self.time_step
+
+    def _solution(self, u: Tensor) -> Tensor:
+        return checked_solution("u", u, "snapshots", (2,))
+
+    def _decay(
+        self, viscosity: Tensor | float, u: Tensor, waves: "Waves | None" = None
+    ) -> tuple[Tensor, Tensor]:
+        waves = waves or Waves(u.shape[2:], self.extent, u)
         mean = viscosity.mean((2, 3), keepdim=True) if isinstance(viscosity, Tensor) else viscosity
         decay = mean * self.time_step * waves.squared
         safe = decay.clamp_min(0.1)  # below, the two terms cancel, and their series takes over
         late = torch.where(decay > 0.1, -1 / torch.expm1(-safe) - 1 / safe, 0.5 + decay / 12 - decay**3 / 720)
-        mean_rate = rate[:, :-1] + torch.fft.irfft2(late * torch.fft.rfft2(rate.diff(dim=1)), grid)
-        return forcing + mean_rate - snapshots.diff(dim=1) / self.time_step
+        return decay, late
 
 
 class Waves:

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from numbers import Integral
 
 import torch
 from torch import Tensor
 
 from picp_fast.ops import backend
 from picp_fast.ops.layer import without_autocast
-from picp_fast.physics.fields import positive_number
+from picp_fast.physics.fields import checked_count, positive_number
 from picp_fast.physics.multigrid import Multigrid
 from picp_fast.physics.system import System
 
@@ -33,7 +32,7 @@ class Steady:
     @torch.no_grad()
     def estimate_error(self, x: Tensor, u: Tensor, cycles: int = 1) -> Tensor:
         """An estimate of solution - u, from the residual of `u` and that many multigrid cycles."""
-        u, cycles = self._solution("u", u), _count("cycles", cycles)
+        u, cycles = self._solution("u", u), checked_count("cycles", cycles)
         system, source = self._system(x, u)
         if not len(u):
             return torch.zeros_like(u)
@@ -42,6 +41,11 @@ class Steady:
         with _cycling(u):
             e, _ = Multigrid(system, u.shape[1], anchored=True).iterate(r, cycles)
         return start.sub_(u).add_(e)
+
+    def prescribed(self, x: Tensor, u: Tensor) -> Tensor:
+        """A bool tensor of the grid's shape: true at the nodes that lie on a Dirichlet wall."""
+        system, _ = self._system(x, self._solution("u", u))
+        return system.volumes()[0, 0] == 0
 
     @torch.no_grad()
     def solve(
@@ -52,7 +56,10 @@ class Steady:
         It has the shape, type and device of `guess`, or else the batch, grid and device of `x`. The tolerance
         is met in float64, before the result is rounded.
         """
-        tolerance, max_cycles = positive_number("tolerance", tolerance), _count("max_cycles", max_cycles)
+        tolerance, max_cycles = (
+            positive_number("tolerance", tolerance),
+            checked_count("max_cycles", max_cycles),
+        )
         start = self._zeros(x) if guess is None else self._solution("guess", guess)
         if not len(start):
             return torch.zeros_like(start)
@@ -115,9 +122,3 @@ def data_norm(y: Tensor) -> float:
     if (size := y.double().norm().item()) == 0:
         raise ValueError("y is empty or zero everywhere, so it has no relative error")
     return size
-
-
-def _count(name: str, value: object) -> int:
-    if not isinstance(value, Integral) or value < 1:
-        raise ValueError(f"{name} must be an integer of at least 1, got {value!r}")
-    return int(value)
