@@ -1,7 +1,7 @@
 """Training, and the transforms that let a model map physical units to physical units."""
 
-from picp_fast.training.loop import relative_l2, train
+from picp_fast.training.loop import pinball, relative_l2, train
 from picp_fast.training.surrogate import Surrogate
 from picp_fast.training.transforms import ChannelsLast, Log, Normalize, Transform
 
-__all__ = ["ChannelsLast", "Log", "Normalize", "Surrogate", "Transform", "relative_l2", "train"]
+__all__ = ["ChannelsLast", "Log", "Normalize", "Surrogate", "Transform", "pinball", "relative_l2", "train"]

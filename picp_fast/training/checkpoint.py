@@ -88,6 +88,8 @@ def _architecture(surrogate: Surrogate) -> dict[str, str]:
     else:
         assert isinstance(model, nn.Module)
         description = {name: _summary(module) for name, module in model.named_modules(prefix="model")}
+    if surrogate.quantiles is not None:
+        description["quantiles"] = str(surrogate.quantiles)
     return description | {
         "inputs": f"[{', '.join(map(_summary, surrogate.inputs))}]",
         "outputs": f"[{', '.join(map(_summary, surrogate.outputs))}]",

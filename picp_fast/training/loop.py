@@ -1,18 +1,17 @@
-"""The training loop: Adam on the relative L2 error, under a cosine schedule."""
+"""The training loop: Adam on the relative L2 error or the pinball loss, under a cosine schedule."""
 
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from numbers import Integral
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from picp_fast.files import PathLike
 from picp_fast.progress import progress_bar
+from picp_fast.seeding import seeded
 from picp_fast.training.checkpoint import Checkpoint
 from picp_fast.training.surrogate import Surrogate
 from picp_fast.training.transforms import Normalize, require_finite
@@ -28,11 +27,28 @@ def relative_l2(prediction: Tensor, truth: Tensor) -> Tensor:
     return _norms(prediction - truth) / _norms(truth)
 
 
+def pinball(prediction: Tensor, truth: Tensor, quantiles: Sequence[float]) -> Tensor:
+    """For each field, the mean pinball loss over mean |truth|. It is least at the true `quantiles`.
+
+    `prediction` holds all the channels of the first quantile, then those of the second, and so on.
+    """
+    expected = len(truth), len(quantiles) * truth.shape[1], *truth.shape[2:]
+    if prediction.shape != expected:
+        raise ValueError(
+            f"the prediction is shaped {tuple(prediction.shape)}: expected {expected}, with "
+            f"{len(quantiles)} quantiles for each channel of the truth"
+        )
+    errors = (truth - part for part in prediction.chunk(len(quantiles), 1))
+    losses = [torch.maximum(level * e, (level - 1) * e) for level, e in zip(quantiles, errors, strict=True)]
+    return torch.cat(losses, 1).flatten(1).mean(1) / truth.abs().flatten(1).mean(1)
+
+
 def train(
     model: nn.Module,
     x: Tensor,
     y: Tensor,
     *,
+    quantiles: Sequence[float] | None = None,
     epochs: int = 200,
     batch_size: int = 20,
     learning_rate: float = 1e-3,
@@ -48,6 +64,7 @@ def train(
 
     A plain module gets its inputs and outputs normalised per channel. For other transforms pass a Surrogate:
     those without statistics are fitted. Model and data move to `device`, by default the model's.
+    With three `quantiles`, such as (0.05, 0.5, 0.95), the loss is the pinball loss, as CQR needs.
     `seed` decides the shuffling and the dropout. `on_epoch(finished_epochs, loss)` runs after each epoch.
 
     With a `checkpoint` path, the state is saved after the last epoch, and after any that ends
@@ -56,7 +73,11 @@ def train(
     settings = _Settings(epochs, batch_size, float(learning_rate), float(weight_decay), seed)
     if not isinstance(model, nn.Module) or not any(p.requires_grad for p in model.parameters()):
         raise TypeError(f"expected a torch module with parameters to train, got {type(model).__name__}")
-    surrogate = model if isinstance(model, Surrogate) else Surrogate(model, Normalize(), Normalize())
+    if isinstance(model, Surrogate) and quantiles is not None and tuple(quantiles) != model.quantiles:
+        raise ValueError("a Surrogate carries its own quantiles: pass them as Surrogate(..., quantiles=...)")
+    surrogate = (
+        model if isinstance(model, Surrogate) else Surrogate(model, Normalize(), Normalize(), quantiles)
+    )
     x, y = _checked_data(surrogate, x, y)
     store = None if checkpoint is None else Checkpoint(checkpoint, surrogate, x, y, asdict(settings))
 
@@ -73,29 +94,18 @@ def train(
     steps = math.ceil(len(x) / batch_size)
     saved_at = time.monotonic()
     with progress_bar("training", epochs * steps, done=len(losses) * steps, visible=progress) as update:
-        update(status=_status(losses, epochs))
+        update(status=_status(surrogate, losses, epochs))
         for epoch in range(len(losses), epochs):
             losses.append(_run_epoch(surrogate, optimizer, encoded, y, settings, epoch, update))
             _stop_if_diverged(surrogate, losses)
             if store and (len(losses) == epochs or time.monotonic() - saved_at >= checkpoint_seconds):
                 store.save(optimizer, losses)
                 saved_at = time.monotonic()
-            update(status=_status(losses, epochs))
+            update(status=_status(surrogate, losses, epochs))
             if on_epoch:
                 on_epoch(len(losses), losses[-1])
     optimizer.zero_grad()
     return surrogate.eval()
-
-
-@contextmanager
-def seeded(*entropy: int, device: torch.device | None = None) -> Iterator[None]:
-    """Seed torch's generators for the CPU and for `device`, and give the caller's states back afterwards."""
-    seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
-    gpus = [device.index] if device and device.type == "cuda" else []
-    with torch.random.fork_rng(gpus, device_type="cuda"):
-        for generator in (torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)):
-            generator.manual_seed(seed)
-        yield
 
 
 @dataclass(frozen=True)
@@ -138,8 +148,9 @@ def _run_epoch(
             elapsed = (epoch + step / len(batches)) / settings.epochs
             optimizer.param_groups[0]["lr"] = settings.learning_rate * (1 + math.cos(math.pi * elapsed)) / 2
             optimizer.zero_grad()
-            prediction = surrogate.outputs.decode(surrogate.model(encoded.index_select(0, batch)))
-            error = relative_l2(prediction, y.index_select(0, batch))
+            prediction = surrogate.decode(surrogate.model(encoded.index_select(0, batch)))
+            truth, levels = y.index_select(0, batch), surrogate.quantiles
+            error = relative_l2(prediction, truth) if levels is None else pinball(prediction, truth, levels)
             error.mean().backward()
             optimizer.step()
             errors.append(error.detach())
@@ -185,5 +196,6 @@ def _norms(fields: Tensor) -> Tensor:
     return torch.linalg.vector_norm(fields.flatten(1), dim=1)
 
 
-def _status(losses: list[float], epochs: int) -> str:
-    return f"epoch {len(losses)}/{epochs}, relative L2 {losses[-1]:.2%}" if losses else ""
+def _status(surrogate: Surrogate, losses: list[float], epochs: int) -> str:
+    loss = "relative L2" if surrogate.quantiles is None else "pinball loss"
+    return f"epoch {len(losses)}/{epochs}, {loss} {losses[-1]:.2%}" if losses else ""

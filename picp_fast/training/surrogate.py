@@ -21,6 +21,9 @@ class Surrogate(nn.Module):
     `inputs` and `outputs` are each a transform or a list, written from the physical side towards the model:
     `[Log(), Normalize()]` means the same on both. Fields are `(batch, channels, *grid)`, of any real dtype,
     bool included, and are converted to the model's.
+
+    With `quantiles`, a lower one, 0.5 and an upper one, the model has three times the channels of the
+    solution: all lower quantiles, then the medians, then the upper quantiles.
     """
 
     def __init__(
@@ -28,8 +31,12 @@ class Surrogate(nn.Module):
         model: Callable[[Tensor], Tensor],
         inputs: Transform | Sequence[Transform] | None = None,
         outputs: Transform | Sequence[Transform] | None = None,
+        quantiles: Sequence[float] | None = None,
     ) -> None:
         super().__init__()
+        levels = self.quantiles = None if quantiles is None else tuple(map(float, quantiles))
+        if levels is not None and not (len(levels) == 3 and 0 < levels[0] < levels[1] < levels[2] < 1):
+            raise ValueError(f"expected three rising quantiles, such as (0.05, 0.5, 0.95), got {quantiles!r}")
         if not callable(model):
             raise TypeError(f"expected a callable model, got {type(model).__name__}")
         self.model = model
@@ -37,7 +44,16 @@ class Surrogate(nn.Module):
         self.outputs = Chain(outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.outputs.decode(self.model(self.inputs.encode(self.convert(x, "x"))))
+        return self.decode(self.model(self.inputs.encode(self.convert(x, "x"))))
+
+    def decode(self, output: Tensor) -> Tensor:
+        """The model's output in physical units. The transforms are monotonic, so a quantile stays one."""
+        if self.quantiles is None:
+            return self.outputs.decode(output)
+        axis = -1 if any(isinstance(step, ChannelsLast) for step in self.outputs) else 1
+        if output.shape[axis] % 3:
+            raise ValueError(f"expected three output channels for each one of y, got {output.shape[axis]}")
+        return torch.cat([self.outputs.decode(part) for part in output.chunk(3, axis)], 1)
 
     def convert(self, fields: Tensor, name: str) -> Tensor:
         """Checked fields in the model's dtype."""
@@ -64,6 +80,7 @@ class Surrogate(nn.Module):
             "fno": self.model.config if type(self.model) is FNO else None,
             "inputs": [_describe(step) for step in self.inputs],
             "outputs": [_describe(step) for step in self.outputs],
+            "quantiles": self.quantiles,
         }
         FORMAT.write(path, tensors_of(self), header)
 
@@ -82,7 +99,7 @@ class Surrogate(nn.Module):
                 network = FNO(**header["fno"]) if model is None else model
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} has a damaged header ({error!r})") from error
-        surrogate = cls(network, inputs, outputs)
+        surrogate = cls(network, inputs, outputs, header.get("quantiles"))
         # Checked first, because load_state_dict copies what fits before it raises.
         stored, expected = shapes(tensors), shapes(tensors_of(surrogate))
         for name in sorted(stored.keys() | expected.keys()):
