@@ -24,8 +24,8 @@ print(f"relative L2 error {relative_l2(surrogate(x[test]), y[test]).mean():.1%}"
 physics = pf.Diffusion(
     coefficient=pf.Channel(0, scale=17, offset=1), source=50.0, boundary=pf.Dirichlet(0.0), layout="node-open"
 )
-for method in ("standard", "picp"):
-    predictor = pf.ConformalPredictor(surrogate, physics=physics, alpha=0.1, method=method)
+for method, correct in ("standard", False), ("picp", False), ("auto", False), ("auto", True):
+    predictor = pf.ConformalPredictor(surrogate, physics=physics, alpha=0.1, method=method, correct=correct)
     predictor.calibrate(x[calibration], y[calibration])
     metrics = predictor.evaluate(x[test], y[test])
-    print(f"{method:<8} coverage {metrics.coverage:.1%}, mean width {metrics.mean_width:.4f}")
+    print(f"{method}, {correct=}: coverage {metrics.coverage:.1%}, mean width {metrics.mean_width:.4f}")

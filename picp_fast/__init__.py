@@ -2,7 +2,20 @@
 
 from picp_fast import ops
 from picp_fast.adapters import accelerate, acceleration_report
-from picp_fast.conformal import ConformalPredictor, Fraction, conformal_quantile
+from picp_fast.conformal import (
+    AdaptivePredictor,
+    Auto,
+    ConformalPredictor,
+    Ensemble,
+    Fraction,
+    MCDropout,
+    Multigrid,
+    Normalized,
+    PICPNormalized,
+    Rollout,
+    WeightedPredictor,
+    conformal_quantile,
+)
 from picp_fast.nn import FNO, SpectralConv
 from picp_fast.ops import backend
 from picp_fast.physics import (
@@ -21,6 +34,8 @@ from picp_fast.training import ChannelsLast, Log, Normalize, Surrogate, train
 
 __all__ = [
     "FNO",
+    "AdaptivePredictor",
+    "Auto",
     "Burgers",
     "Channel",
     "ChannelsLast",
@@ -28,16 +43,23 @@ __all__ = [
     "Diffusion",
     "Dirichlet",
     "Elasticity",
+    "Ensemble",
     "FiniteDifferences",
     "Fraction",
     "Log",
+    "MCDropout",
+    "Multigrid",
     "Neumann",
     "Normalize",
+    "Normalized",
+    "PICPNormalized",
     "Periodic",
     "Robin",
+    "Rollout",
     "SpectralConv",
     "Surrogate",
     "Vorticity",
+    "WeightedPredictor",
     "accelerate",
     "acceleration_report",
     "backend",

@@ -8,6 +8,8 @@ import torch
 from scipy import sparse
 from scipy.sparse.linalg import spsolve
 
+import picp_fast as pf
+from picp_fast.scenarios import SCENARIOS
 from tests.support import relative_error
 
 ROOT = Path(__file__).parents[1]
@@ -46,3 +48,17 @@ def test_the_darcy_example_runs_on_files_of_neuraloperators_layout(tmp_path, mon
 def test_the_docs_show_the_example_as_it_is():
     code = EXAMPLE.read_text().split('"""\n\n', 1)[1]
     assert code in (ROOT / "docs" / "darcy-files.md").read_text()
+
+
+@pytest.mark.filterwarnings("ignore:the quantile is infinite")
+def test_the_vorticity_example_restores_coverage(tmp_path, monkeypatch):
+    x, y = SCENARIOS["vorticity"].generate(100, resolution=8)
+    model = pf.train(pf.FNO(1, 8, (3, 3), width=8), x, y, epochs=20, learning_rate=0.02, progress=False)
+    model.save(tmp_path / "model.safetensors")
+    (tmp_path / "metrics.json").write_text('{"settings": {"resolution": 8, "seed": 0}}')
+    monkeypatch.setattr(sys, "argv", ["vorticity_shift.py", str(tmp_path)])
+
+    names = runpy.run_path(str(ROOT / "examples" / "vorticity_shift.py"))
+
+    assert names["known"]["plain"].coverage < 0.85 < names["known"]["weighted"].coverage
+    assert names["metrics"].coverage < 0.87 < names["coverage"]

@@ -8,17 +8,28 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from picp_fast.conformal.checks import refuse_fields
-from picp_fast.conformal.ranks import Rational, exact, exact_alphas, select_quantile
+from picp_fast.conformal.checks import checked_mask, refuse_fields
+from picp_fast.conformal.ranks import (
+    Rational,
+    exact,
+    exact_alphas,
+    select_among_present,
+    select_quantile,
+    select_weighing_fields,
+)
 from picp_fast.ops import kth_value
 
 
 @runtime_checkable
 class Guarantee(Protocol):
-    def quantile(self, scores: Tensor, alphas: Sequence[Rational], tuning: Tensor | None) -> Tensor:
+    def quantile(
+        self, scores: Tensor, alphas: Sequence[Rational], tuning: Tensor | None, mask: Tensor | None
+    ) -> Tensor:
         """Scores (fields, channels, *grid) -> q (levels, channels), or (levels, channels, *grid).
 
+        Only the scores in `mask` count. It has their shape, and some point of each channel of each field.
         Anything fitted may depend only on `tuning`, the scores of other fields. A NaN score must give a NaN.
         """
 
@@ -27,7 +38,12 @@ class Guarantee(Protocol):
 class Marginal:
     """The expected covered fraction of a new field is at least 1 - α, in each channel."""
 
-    def quantile(self, scores: Tensor, alphas: Sequence[Rational], tuning: Tensor | None) -> Tensor:
+    def quantile(
+        self, scores: Tensor, alphas: Sequence[Rational], tuning: Tensor | None, mask: Tensor | None
+    ) -> Tensor:
+        if mask is not None:
+            channels = zip(_by_channel(scores), _by_channel(mask), strict=True)
+            return torch.stack([select_weighing_fields(*channel, alphas) for channel in channels], 1)
         pooled = scores.transpose(0, 1).flatten(1)
         return select_quantile(pooled, alphas, dim=1, points=math.prod(scores.shape[2:]))
 
@@ -36,7 +52,11 @@ class Marginal:
 class Pointwise:
     """Each fixed point of each channel is covered with probability at least 1 - α."""
 
-    def quantile(self, scores: Tensor, alphas: Sequence[Rational], tuning: Tensor | None) -> Tensor:
+    def quantile(
+        self, scores: Tensor, alphas: Sequence[Rational], tuning: Tensor | None, mask: Tensor | None
+    ) -> Tensor:
+        if mask is not None:
+            return select_among_present(scores, mask, alphas)
         return select_quantile(scores.transpose(0, 1), alphas, dim=1)
 
 
@@ -44,8 +64,14 @@ class Pointwise:
 class Simultaneous:
     """The whole field, all channels together, is covered with probability at least 1 - α."""
 
-    def quantile(self, scores: Tensor, alphas: Sequence[Rational], tuning: Tensor | None) -> Tensor:
-        maxima = _by_channel(scores).amax(2)
+    def field_scores(self, scores: Tensor, mask: Tensor | None) -> Tensor:
+        """(channels, fields): the least q that would cover each."""
+        return _by_channel(scores if mask is None else scores.masked_fill(~mask, -math.inf)).amax(2)
+
+    def quantile(
+        self, scores: Tensor, alphas: Sequence[Rational], tuning: Tensor | None, mask: Tensor | None
+    ) -> Tensor:
+        maxima = self.field_scores(scores, mask)
         channels = len(maxima)
         if tuning is None or channels == 1:
             return select_quantile(maxima, [alpha / channels for alpha in alphas], dim=1)
@@ -64,10 +90,23 @@ class Fraction:
     def __post_init__(self) -> None:
         if not 0 < exact(self.gamma, "gamma") <= 1:
             raise ValueError(f"gamma must be above 0 and at most 1, got {self.gamma!r}")
+        object.__setattr__(self, "gamma", float(exact(self.gamma, "gamma")))
 
-    def quantile(self, scores: Tensor, alphas: Sequence[Rational], tuning: Tensor | None) -> Tensor:
-        rank = math.ceil(exact(self.gamma, "gamma") * math.prod(scores.shape[2:]))
-        return select_quantile(kth_value(_by_channel(scores), rank, dim=2), alphas, dim=1)
+    def field_scores(self, scores: Tensor, mask: Tensor | None) -> Tensor:
+        """(channels, fields): the least q that would cover enough of each."""
+        gamma, rows = exact(self.gamma, "gamma"), _by_channel(scores)
+        if mask is None:
+            return kth_value(rows, math.ceil(gamma * rows.shape[2]), dim=2)
+        rows, sizes = rows.masked_fill(~_by_channel(mask), math.inf), _by_channel(mask).sum(2)
+        result = rows.new_empty(sizes.shape)
+        for size in sizes.unique().tolist():
+            result[sizes == size] = kth_value(rows[sizes == size], math.ceil(gamma * size), dim=1)
+        return result
+
+    def quantile(
+        self, scores: Tensor, alphas: Sequence[Rational], tuning: Tensor | None, mask: Tensor | None
+    ) -> Tensor:
+        return select_quantile(self.field_scores(scores, mask), alphas, dim=1)
 
 
 def _by_channel(scores: Tensor) -> Tensor:
@@ -94,22 +133,42 @@ def as_guarantee(guarantee: str | Guarantee) -> Guarantee:
 
 
 def conformal_quantile(
-    scores: Tensor, alpha: float | Sequence[float], guarantee: str | Guarantee = "marginal"
+    scores: Tensor | Sequence[Tensor],
+    alpha: float | Sequence[float],
+    guarantee: str | Guarantee = "marginal",
+    *,
+    mask: Tensor | None = None,
 ) -> Tensor:
     """The threshold q that a new field's scores stay at or under, in the sense of `guarantee`.
 
-    `scores` is (fields, *points). The result is a scalar, or has the shape of one field for "pointwise";
-    a sequence of `alpha` adds a leading axis. Too few fields give infinity and a warning.
+    `scores` is (fields, *points), or a list of fields, whose grids may differ. Only the points in `mask`
+    count, and each field weighs the same. The result is a scalar, or has the shape of one field for
+    "pointwise"; a sequence of `alpha` adds a leading axis. Too few fields give infinity and a warning.
     """
     alphas, guarantee = exact_alphas(alpha), as_guarantee(guarantee)
-    if not isinstance(scores, Tensor):
-        scores = torch.from_numpy(np.array(scores))
+    if isinstance(scores, list | tuple) and len({np.shape(field) for field in scores}) > 1:
+        if mask is not None or isinstance(guarantee, Pointwise):
+            raise ValueError("a mask and the pointwise guarantee need all fields on one grid")
+        fields = [_as_tensor(field).flatten() for field in scores]
+        scores = pad_sequence(fields, batch_first=True)
+        mask = pad_sequence([torch.ones_like(field, dtype=torch.bool) for field in fields], batch_first=True)
+    scores = _as_tensor(scores)
     if scores.ndim == 0 or scores.numel() == 0:
         raise ValueError(f"scores must be (fields, *points) and not empty, got shape {tuple(scores.shape)}")
-    if not (scores.is_floating_point() or scores.is_complex()):
-        scores = scores.double()  # q may be infinite
-    q = guarantee.quantile(scores[:, None], alphas, None)[:, 0]
+    if mask is not None:
+        mask = checked_mask(mask, scores.shape).to(scores.device)[:, None]
+        refuse_fields(~_by_channel(mask)[0].any(1), range(len(scores)), "has no point in its mask")
+        scores = scores.masked_fill(~mask[:, 0], 0)
+    q = guarantee.quantile(scores[:, None], alphas, None, mask)[:, 0]
     # Selection passes a NaN on, so clean scores are read only once. A CUDA graph gets the NaN.
     if not (q.is_cuda and torch.cuda.is_current_stream_capturing()) and q.isnan().any():
         refuse_fields(scores.isnan(), range(len(scores)), "has a NaN score")
     return q if np.ndim(alpha) else q[0]
+
+
+def _as_tensor(scores: object) -> Tensor:
+    if isinstance(scores, list | tuple) and scores and isinstance(scores[0], Tensor):
+        scores = torch.stack(scores)
+    if not isinstance(scores, Tensor):
+        scores = torch.from_numpy(np.array(scores))
+    return scores if scores.is_floating_point() or scores.is_complex() else scores.double()  # q may be ∞

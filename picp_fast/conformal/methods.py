@@ -1,78 +1,32 @@
 """The shape of a band. A band is centre ± q · scale, and a method chooses the scale."""
 
 import math
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from numbers import Integral
 from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
-from picp_fast.conformal.checks import refuse_fields
-from picp_fast.conformal.guarantees import Guarantee
-from picp_fast.conformal.ranks import Rational
-
-Physics = Callable[[Tensor, Tensor], Tensor]
-"""(x, u) -> residual. It may have `score(x, prediction, truth, weight)`, the PI-CP score in one pass."""
-
-Scale = Callable[[Tensor, Tensor], Tensor]
-"""(x, prediction) -> a positive tensor that broadcasts to the prediction, each field's on its own."""
-
-
-@dataclass(frozen=True)
-class Tuning:
-    """Fields that the quantile never sees. Whatever a method fits, it fits on these."""
-
-    x: Tensor
-    prediction: Tensor
-    truth: Tensor
-    indices: Sequence[int]  # the fields' places in the user's data, for error messages
-    alpha: Rational
-    guarantee: Guarantee
-
-    def widths(self, scale: Tensor) -> Tensor:
-        """Each channel's mean width, if the band had this scale and were calibrated on these fields."""
-        scores = (self.truth - self.prediction).abs_() / scale
-        alpha = max(self.alpha, Rational(1, len(scores) + 1))  # an infinite q would rank nothing
-        quantiles = [self.guarantee.quantile(channel, [alpha], None)[0, 0] for channel in scores.split(1, 1)]
-        means = scale.expand_as(scores).mean(0)
-        return torch.stack([2 * (q * mean).mean() for q, mean in zip(quantiles, means, strict=True)])
+from picp_fast.conformal.evidence import Evidence, Physics, Sigma, Solve, Sources
+from picp_fast.conformal.scales import UNIT, Blend, Scale, is_physical, term
+from picp_fast.conformal.search import RATIOS, narrowest_blend, widths_by_ratio
+from picp_fast.conformal.tuning import Tuning
+from picp_fast.conformal.uncertainty import MCDropout, Sampler, dropout_layers
 
 
 @runtime_checkable
 class Method(Protocol):
+    """It may also have `sigma`, `solve` and `cycles`, from which the evidence is then computed."""
+
     @property
     def tunes(self) -> bool:
         """Whether fields should be set apart for `fit`."""
 
-    def fit(self, physics: Physics | None, tuning: Tuning | None) -> Scale:
+    def fit(self, tuning: Tuning | None) -> Scale:
         """The scale. `tuning` is None if no fields were given or could be spared."""
-
-
-@dataclass(frozen=True)
-class UnitScale:
-    def __call__(self, x: Tensor, prediction: Tensor) -> Tensor:
-        return prediction.new_ones(())
-
-
-@dataclass(frozen=True)
-class ResidualScale:
-    """1 + λ |R|, on the raw residual, with one λ for all channels or one for each."""
-
-    physics: Physics
-    lam: tuple[float, ...]
-
-    def __call__(self, x: Tensor, prediction: Tensor) -> Tensor:
-        lam = prediction.new_tensor(self.lam).view(-1, *[1] * (prediction.ndim - 2))
-        return (_residual_size(self.physics, x, prediction) * lam).add_(1)
-
-    def fused_score(self, x: Tensor, prediction: Tensor, truth: Tensor) -> Tensor | None:
-        """The score, if the physics can give it without storing the residual."""
-        score = getattr(self.physics, "score", None)
-        if score is None or len(self.lam) > 1 or truth.dtype != prediction.dtype:
-            return None
-        return score(x, prediction, truth, self.lam[0])
 
 
 @dataclass(frozen=True)
@@ -81,8 +35,25 @@ class Standard:
 
     tunes = False
 
-    def fit(self, physics: Physics | None, tuning: Tuning | None) -> Scale:
-        return UnitScale()
+    def fit(self, tuning: Tuning | None) -> Scale:
+        return UNIT
+
+
+@dataclass(frozen=True)
+class CQR(Standard):
+    """[lower - q, upper + q], for a model that returns the channels of `lower`, the median and `upper`."""
+
+
+@dataclass(frozen=True)
+class Normalized:
+    """The scale is σ: a function `(x, prediction)`, an `Ensemble`, an `MCDropout`, or else the model's."""
+
+    sigma: Sigma | Sampler | None = None
+
+    tunes = False
+
+    def fit(self, tuning: Tuning | None) -> Scale:
+        return Blend({"sigma": (1.0,)})
 
 
 @dataclass(frozen=True)
@@ -95,6 +66,8 @@ class PICP:
 
     lam: float | None = None
 
+    _terms = "constant", "residual"
+
     def __post_init__(self) -> None:
         if self.lam is not None and not 0 <= self.lam < math.inf:
             raise ValueError(f"lam must be finite and not negative, or None to tune it, got {self.lam!r}")
@@ -103,57 +76,154 @@ class PICP:
     def tunes(self) -> bool:
         return self.lam is None
 
-    def fit(self, physics: Physics | None, tuning: Tuning | None) -> Scale:
-        assert physics is not None, "checked by as_method"
+    def fit(self, tuning: Tuning | None) -> Scale:
         if self.lam is not None:
-            lam: tuple[float, ...] = (float(self.lam),)
-        elif tuning is not None:
-            lam = _narrowest_lam(_residual_size(physics, tuning.x, tuning.prediction), tuning)
-        else:
-            lam = (0.0,)
-            warnings.warn(
-                "too few fields to tune lam, so the band is the standard one: at least max(50, 5 / alpha) "
-                "must remain after a quarter is set apart. Pass more fields, `tuning=` or `lam=`.",
-                stacklevel=3,
-            )
-        return ResidualScale(physics, lam) if any(lam) else UnitScale()
+            return _blend(dict(zip(self._terms, ([1.0], [float(self.lam)]), strict=True)))
+        return UNIT if tuning is None else _narrowest_pair(tuning, *self._terms)
 
 
-def _narrowest_lam(residual: Tensor, tuning: Tuning) -> tuple[float, ...]:
-    refuse_fields(~residual.isfinite(), tuning.indices, "has a NaN or an infinity in its residual")
-    residual = residual.expand_as(tuning.prediction)
-    # λ has the units of 1/R, so the candidates are multiples of 1 / mean |R|.
-    size = residual.mean([0, *range(2, residual.ndim)], keepdim=True)
-    factors = [0.0, *(2.0**power for power in range(-6, 9))]
-    candidates = torch.stack([(factor / size).nan_to_num(0.0, posinf=0.0) for factor in factors])
-    widths = torch.stack([tuning.widths((residual * lam).add_(1)) for lam in candidates])
-    return tuple(candidates.flatten(1).gather(0, widths.argmin(0, keepdim=True))[0].tolist())
+@dataclass(frozen=True)
+class PICPNormalized(PICP):
+    """The scale is (1 + λ |R|) σ, with `lam` as in `PICP` and `sigma` as in `Normalized`."""
+
+    sigma: Sigma | Sampler | None = None
+
+    _terms = "sigma", "residual * sigma"
 
 
-def _residual_size(physics: Physics, x: Tensor, prediction: Tensor) -> Tensor:
-    residual = physics(x, prediction)
-    fields, _, *grid = prediction.shape
-    if not isinstance(residual, Tensor) or residual.shape not in (prediction.shape, (fields, 1, *grid)):
-        found = tuple(residual.shape) if isinstance(residual, Tensor) else type(residual).__name__
+@dataclass(frozen=True, kw_only=True)
+class Multigrid:
+    """The scale is floor + |ê|, with the error estimate ê ≈ A⁻¹R and a tuned floor.
+
+    ê comes from that many `cycles` of a built-in equation, by default one, or from `solve(x, residual)`.
+    """
+
+    solve: Solve | None = None
+    cycles: int | None = None
+
+    tunes = True
+
+    def __post_init__(self) -> None:
+        if self.cycles is not None and (not isinstance(self.cycles, Integral) or self.cycles < 1):
+            raise ValueError(f"cycles must be an integer of at least 1, got {self.cycles!r}")
+        if self.cycles is not None and self.solve is not None:
+            raise ValueError("cycles is for a built-in equation's estimate: give either it or solve")
+
+    def fit(self, tuning: Tuning | None) -> Scale:
+        return UNIT if tuning is None else _narrowest_pair(tuning, "constant", "estimate")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Auto(Multigrid):
+    """The narrowest blend of what is available: a constant, a map of past errors, σ, |R| and |ê|."""
+
+    sigma: Sigma | Sampler | None = None
+
+    def fit(self, tuning: Tuning | None) -> Scale:
+        if tuning is None:
+            return UNIT
+        names = _available_terms(tuning.batches[0].evidence)
+        error_map, held_out_maps = tuning.error_maps()
+        terms = []
+        for name in names:
+            values = tuning.pick(tuning.gather(partial(term, name, error_map=error_map.new_ones(()))))
+            terms.append(values * tuning.pick(held_out_maps) if "map" in name else values)
+        plain = [index for index, name in enumerate(names) if not is_physical(name)]
+        families = [plain] if len(plain) == len(names) else [plain, list(range(len(names)))]
+
+        weights = []
+        for sample in tuning.samples(terms):
+            shares = narrowest_blend(sample, families)
+            weights.append(shares / sample.sizes / shares[0])
+        return _blend(dict(zip(names, torch.stack(weights, 1).tolist(), strict=True)), error_map)
+
+
+def _available_terms(evidence: Evidence) -> list[str]:
+    physics, sigma = evidence.sources.physics is not None, evidence.has_sigma
+    estimate = evidence.sources.estimates_error
+    available = {
+        "constant": True,
+        "map": True,
+        "sigma": sigma,
+        "residual": physics,
+        "residual * sigma": physics and sigma,
+        "mean estimate": estimate,
+        "map * mean estimate": estimate,
+        "estimate": estimate,
+    }
+    return [name for name, is_available in available.items() if is_available]
+
+
+def _narrowest_pair(tuning: Tuning, first: str, second: str) -> Blend:
+    """first + λ · second. λ has units, so the candidates are multiples of the ratio of their sizes."""
+    terms = [tuning.pick(tuning.gather(partial(term, name, error_map=None))) for name in (first, second)]
+    lams = [
+        RATIOS[int(widths_by_ratio(sample).argmin())]
+        * float((sample.sizes[0] / sample.sizes[1]).nan_to_num(0, 0))
+        for sample in tuning.samples(terms)
+    ]
+    return _blend({first: [1.0], second: lams})
+
+
+def _blend(weights: Mapping[str, Sequence[float]], error_map: Tensor | None = None) -> Blend:
+    """Without the terms that no channel uses, so that they are never computed."""
+    used = {name: tuple(values) for name, values in weights.items() if any(values)}
+    return Blend(used, error_map if any("map" in name for name in used) else None)
+
+
+NAMED: dict[str, type[Method]] = {
+    "auto": Auto,
+    "standard": Standard,
+    "normalized": Normalized,
+    "picp": PICP,
+    "picp-normalized": PICPNormalized,
+    "cqr": CQR,
+    "multigrid": Multigrid,
+}
+
+
+def name_of(method: Method) -> str:
+    return next((name for name, kind in NAMED.items() if type(method) is kind), type(method).__name__)
+
+
+def as_method(method: str | Method, lam: float | None) -> Method:
+    if isinstance(method, str) and method in NAMED:
+        if lam is not None and method in ("auto", "picp", "picp-normalized"):
+            return PICPNormalized(lam) if method == "picp-normalized" else PICP(lam)
+        return NAMED[method]()
+    if isinstance(method, type) or not isinstance(method, Method):
         raise ValueError(
-            f"physics must return a tensor of the prediction's shape {tuple(prediction.shape)}, "
-            f"or that with one channel, got {found}"
-        )
-    return residual.abs().to(prediction.dtype)
-
-
-def as_method(method: str | Method, physics: Physics | None, lam: float | None) -> Method:
-    if method == "standard" or (method == "auto" and physics is None and lam is None):
-        return Standard()
-    if method in ("picp", "auto"):
-        method = PICP(lam)  # tuning tries λ = 0, the standard band, so it finds the narrower of the two
-    elif isinstance(method, type) or not isinstance(method, Method):
-        raise ValueError(
-            f"unknown method {method!r}: expected 'auto', 'standard', 'picp', "
+            f"unknown method {method!r}: expected {', '.join(map(repr, NAMED))}, "
             "or an object with `tunes` and `fit`"
         )
-    elif lam is not None:
+    if lam is not None:
         raise ValueError("lam goes with method='picp': a method object carries its own options")
-    if isinstance(method, PICP) and physics is None:
-        raise ValueError("the 'picp' method and lam need physics=, a callable (x, u) -> residual")
     return method
+
+
+def sources_for(method: Method, model: object, physics: Physics | None, correct: bool) -> Sources:
+    """Where the method's evidence comes from. What is missing is reported now, before the model has run."""
+    sigma, solve = getattr(method, "sigma", None), getattr(method, "solve", None)
+    for name, function in ("physics", physics), ("sigma", sigma), ("solve", solve):
+        if not (function is None or callable(function)):
+            raise TypeError(f"{name} must be a callable of two tensors, got {type(function).__name__}")
+    has_own_sigma = isinstance(model, Sampler) or getattr(model, "quantiles", None) is not None
+    if isinstance(method, Normalized | PICPNormalized) and sigma is None and not has_own_sigma:
+        if not isinstance(model, torch.nn.Module) or not dropout_layers(model):
+            raise ValueError(
+                f"the {name_of(method)!r} method needs σ: a model with dropout, a pf.Ensemble, "
+                "or a method object with sigma=, a callable (x, prediction) -> σ"
+            )
+        sigma = MCDropout(model)
+    if isinstance(sigma, Sampler):
+        sigma = None if sigma is model else sigma.sigma
+    sources = Sources(physics, sigma, solve, getattr(method, "cycles", None))
+
+    if physics is None and (isinstance(method, PICP) or solve is not None):
+        raise ValueError("the 'picp' methods, lam and solve need physics=, a callable (x, u) -> residual")
+    if (correct or type(method) is Multigrid) and not sources.estimates_error:
+        raise ValueError(
+            "the 'multigrid' method and correct=True need an error estimate: a built-in equation as "
+            "physics=, or your own residual with pf.Multigrid(solve=...) or pf.Auto(solve=...)"
+        )
+    return sources

@@ -2,15 +2,24 @@
 
 import math
 import warnings
+from bisect import bisect_left
 from collections.abc import Sequence
 from fractions import Fraction as Rational
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from picp_fast.ops import kth_value
 
-__all__ = ["Rational", "exact", "exact_alphas", "select_quantile"]
+__all__ = [
+    "Rational",
+    "exact",
+    "exact_alphas",
+    "select_among_present",
+    "select_quantile",
+    "select_weighing_fields",
+]
 
 
 def exact(number: object, name: str) -> Rational:
@@ -31,20 +40,66 @@ def exact_alphas(alpha: float | Sequence[float]) -> tuple[Rational, ...]:
     return alphas
 
 
-def select_quantile(scores: Tensor, alphas: Sequence[Rational], dim: int, points: int = 1) -> Tensor:
-    """For each α, the ceil((1 - α)(n + 1) P)-th smallest along `dim`, which holds n fields of P `points`.
+def select_quantile(
+    scores: Tensor, alphas: Sequence[Rational], dim: int, points: int = 1, fields: int | None = None
+) -> Tensor:
+    """For each α, the ceil((1 - α)(n + 1) P)-th smallest along `dim`, which holds n `fields` of P `points`.
 
-    A rank past the end gives infinity and a warning. The levels make a new leading axis.
+    Any further values there must be infinite. A rank past the end gives infinity and a warning. The levels
+    make a new leading axis.
     """
-    length = scores.shape[dim]
-    ranks = [math.ceil((1 - alpha) * (length + points)) for alpha in alphas]
-    q = kth_value(scores, [min(rank, length) for rank in ranks], dim)
+    fields = scores.shape[dim] // points if fields is None else fields
+    ranks = [math.ceil((1 - alpha) * (fields + 1) * points) for alpha in alphas]
+    q = kth_value(scores, [min(rank, fields * points) for rank in ranks], dim)
     for level, (alpha, rank) in enumerate(zip(alphas, ranks, strict=True)):
-        if rank > length:
-            warnings.warn(
-                f"the quantile is infinite: alpha={float(alpha):g} needs at least "
-                f"{math.ceil(1 / alpha) - 1} calibration fields, got {length // points}",
-                stacklevel=4,
-            )
+        if rank > fields * points:
+            _warn_of_infinity(alpha, fields)
             q[level] = q[level].clamp_min(math.inf)  # a NaN stays
     return q
+
+
+def select_weighing_fields(scores: Tensor, mask: Tensor, alphas: Sequence[Rational]) -> Tensor:
+    """For each α, the smallest of `scores`, (fields, points), whose cumulative weight reaches (1 - α)(n + 1).
+
+    Each field has the weight 1, which its points in `mask` share.
+    """
+    sizes, scores = mask.sum(1).tolist(), scores.masked_fill(~mask, math.inf)
+    if len(set(sizes)) == 1:
+        return select_quantile(scores.flatten(), alphas, 0, sizes[0], len(sizes))
+    whole = math.lcm(*sizes)
+    shares = [whole // size for size in sizes]
+
+    def weight_up_to(rank: int) -> int:
+        counts = ((scores <= kth_value(scores, rank)) & mask).sum(1).tolist()
+        return sum(count * share for count, share in zip(counts, shares, strict=True))
+
+    ranks, q = range(1, sum(sizes) + 1), scores.amax().clamp_min(math.inf).repeat(len(alphas))
+    for level, alpha in enumerate(alphas):
+        if alpha * (len(sizes) + 1) < 1:
+            _warn_of_infinity(alpha, len(sizes))
+        elif not q[level].isnan():
+            wanted = math.ceil((1 - alpha) * (len(sizes) + 1) * whole)
+            q[level] = kth_value(scores, ranks[bisect_left(ranks, wanted, key=weight_up_to)])
+    return q
+
+
+def select_among_present(scores: Tensor, mask: Tensor, alphas: Sequence[Rational]) -> Tensor:
+    """At each point, the conformal rank among the fields whose `mask` holds it. Fields are the first axis."""
+    ordered = torch.cat([scores.masked_fill(~mask, math.inf), torch.full_like(scores[:1], math.inf)]).sort(0)[
+        0
+    ]
+    counts, q = mask.sum(0), []
+    for alpha in alphas:
+        ranks = counts.new_tensor([math.ceil((1 - alpha) * (n + 1)) for n in range(len(scores) + 1)])[counts]
+        if (short := (ranks > counts) & (counts > 0)).any():
+            _warn_of_infinity(alpha, int(counts[short].min()))
+        q.append(ordered.gather(0, ranks[None] - 1)[0])
+    return torch.stack(q).masked_fill_(ordered[-1].isnan(), math.nan)
+
+
+def _warn_of_infinity(alpha: Rational, fields: int) -> None:
+    warnings.warn(
+        f"the quantile is infinite: alpha={float(alpha):g} needs at least "
+        f"{math.ceil(1 / alpha) - 1} calibration fields, got {fields}",
+        stacklevel=5,
+    )

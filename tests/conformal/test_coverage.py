@@ -25,8 +25,7 @@ def assert_valid_and_tight(mean, noise, fields):
     assert 1 - ALPHA - noise <= mean <= 1 - ALPHA + 1 / (fields + 1) + noise
 
 
-@pytest.mark.parametrize("fields", [10, 20, 200])
-@pytest.mark.parametrize(
+each_promise = pytest.mark.parametrize(
     ("guarantee", "kept"),
     [
         ("marginal", lambda covered: covered),
@@ -36,6 +35,10 @@ def assert_valid_and_tight(mean, noise, fields):
     ],
     ids=["marginal", "pointwise", "simultaneous", "fraction"],
 )
+
+
+@pytest.mark.parametrize("fields", [10, 20, 200])
+@each_promise
 def test_each_promise_is_kept(guarantee, kept, fields):
     def trial():
         q = pf.conformal_quantile(errors(fields).abs(), ALPHA, guarantee)
@@ -59,25 +62,62 @@ class Memoriser:
 
     tunes = True
 
-    def fit(self, physics, tuning):
-        return lambda x, prediction: torch.where(torch.isin(x, tuning.x), 1e9, 1.0)
+    def fit(self, tuning):
+        seen = tuning.gather(lambda evidence: evidence.x)
+        return lambda evidence: torch.where(torch.isin(evidence.x, seen), 1e9, 1.0)
 
 
-@pytest.mark.parametrize("method", ["auto", Memoriser()], ids=["auto", "memoriser"])
-def test_tuning_keeps_the_promise(method):
-    def data(fields):
-        x = torch.randn(fields, 1, POINTS)
-        return x, errors(fields, 1) * (0.2 + x.abs())
+def heteroscedastic(fields):
+    x = torch.randn(fields, 1, POINTS)
+    return x, errors(fields, 1) * (0.2 + x.abs())
 
-    predictor = pf.ConformalPredictor(torch.zeros_like, physics=lambda x, u: x, alpha=ALPHA, method=method)
+
+def test_the_quantile_never_sees_the_tuning_fields():
+    predictor = pf.ConformalPredictor(torch.zeros_like, alpha=ALPHA, method=Memoriser())
 
     def trial():
-        predictor.calibrate(*data(80), batch_size=80)
-        x, y = data(100)
+        predictor.calibrate(*heteroscedastic(80), batch_size=80)
+        x, y = heteroscedastic(100)
         return predictor.predict(x).covers(y).float().mean()
 
-    assert_valid_and_tight(*simulate(trial, 300), predictor.calibration.fields)
-    assert predictor.calibration.tuning_fields > 0
+    assert_valid_and_tight(*simulate(trial, 200), predictor.calibration.fields)
+
+
+@pytest.mark.parametrize(("fields", "trials"), [(20, 100), (200, 30)])
+@each_promise
+def test_auto_keeps_each_promise(guarantee, kept, fields, trials):
+    """From 200 fields it sets tuning fields apart itself. 20 are too few, so it is given some."""
+    predictor = pf.ConformalPredictor(torch.zeros_like, lambda x, u: x, ALPHA, guarantee=guarantee)
+    used_physics = []
+
+    def trial():
+        tuning = heteroscedastic(20) if fields == 20 else None
+        predictor.calibrate(*heteroscedastic(fields), tuning=tuning, batch_size=fields)
+        used_physics.append(predictor.calibration.uses_physics)
+        x, y = heteroscedastic(500)
+        return kept(predictor.predict(x).covers(y)[:, 0]).float().mean()
+
+    assert_valid_and_tight(*simulate(trial, trials), predictor.calibration.fields)
+    assert any(used_physics)
+
+
+@pytest.mark.filterwarnings("ignore:the quantile is infinite")
+@each_promise
+def test_each_promise_is_kept_under_masks_whose_size_goes_with_the_error(guarantee, kept):
+    """Small fields are the hard ones here, so a quantile that weighed points alike would undercover."""
+
+    def draw(fields):
+        small = torch.rand(fields, 1) < 0.5
+        return errors(fields).abs() * (1 + 4 * small), ~small | (torch.arange(POINTS) < 4), small
+
+    def trial():
+        scores, mask, _ = draw(20)
+        q = pf.conformal_quantile(scores, ALPHA, guarantee, mask=mask)
+        scores, _, small = draw(100)
+        covered = scores <= q
+        return kept(covered[:, :4].repeat(1, POINTS // 4).where(small, covered)).float().mean()
+
+    assert_valid_and_tight(*simulate(trial, 400), 20)
 
 
 @pytest.mark.parametrize("tuned", [False, True])
@@ -85,7 +125,7 @@ def test_a_simultaneous_band_covers_all_channels_together(tuned):
     def data(fields):
         return torch.zeros(fields, 3, POINTS), errors(fields, 3) * torch.tensor([[1e-3], [1], [1e3]])
 
-    predictor = pf.ConformalPredictor(torch.zeros_like, alpha=ALPHA, guarantee="simultaneous")
+    predictor = pf.ConformalPredictor(torch.zeros_like, None, ALPHA, "standard", "simultaneous")
 
     def trial():
         predictor.calibrate(*data(59), tuning=data(20) if tuned else None, batch_size=59)

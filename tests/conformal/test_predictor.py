@@ -103,9 +103,9 @@ def test_tuning_takes_a_scattered_quarter_and_the_model_sees_each_field_once():
     class Spy:
         tunes = True
 
-        def fit(self, physics, tuning):
-            tuned.extend(tuning.x.flatten().tolist())
-            return lambda x, prediction: torch.ones_like(prediction)
+        def fit(self, tuning):
+            tuned.extend(tuning.gather(lambda evidence: evidence.x).flatten().tolist())
+            return lambda evidence: torch.ones_like(evidence.prediction)
 
     def counting(x):
         seen.extend(x.flatten().tolist())
@@ -129,14 +129,18 @@ def test_too_few_fields_to_tune_give_the_standard_band(fields, alpha):
 
 @pytest.mark.filterwarnings("error")
 def test_given_tuning_fields_leave_the_calibration_set_whole():
-    calibration = pf.ConformalPredictor(model, physics).calibrate(*data(20), tuning=data(5)).calibration
+    predictor = pf.ConformalPredictor(model, physics, method="picp")
+    calibration = predictor.calibrate(*data(20), tuning=data(5)).calibration
     assert (calibration.fields, calibration.tuning_fields) == (20, 5)
-    assert calibration.scale.lam[0] > 0
+    assert calibration.scale.weights["residual"][0] > 0
 
 
 def test_tuning_narrows_the_band_whatever_the_units_of_the_residual(device):
     x, y = (t.to(device) for t in data(100, grid=(40,)))
-    tuned = [pf.ConformalPredictor(model, lambda x, u, c=c: c * x).calibrate(x, y) for c in (1.0, 2.0**20)]
+    tuned = [
+        pf.ConformalPredictor(model, lambda x, u, c=c: c * x, method="picp").calibrate(x, y)
+        for c in (1.0, 2.0**20)
+    ]
     widths = [predictor.evaluate(x, y).mean_width for predictor in tuned]
     assert widths[0] == widths[1] < 0.95 * calibrated(x, y, method="standard").evaluate(x, y).mean_width
 
@@ -150,7 +154,7 @@ def test_useless_physics_is_ignored(wrong):
 def test_each_channel_tunes_its_own_lam():
     x, y = data(200, channels=2)
     y[:, 1] = model(x[:, 1]) + torch.randn_like(x[:, 1]) / (0.25 + x[:, 1].abs())
-    helped, misled = calibrated(x, y).calibration.scale.lam
+    helped, misled = calibrated(x, y, method="picp").calibration.scale.weights["residual"]
     assert helped > 1
     assert misled == 0
 
@@ -164,13 +168,34 @@ def test_several_levels_from_one_calibration():
         both.predict(x, alpha=0.3)
 
 
+def test_predictions_that_are_already_computed_stand_in_for_the_model():
+    x, y = data(100)
+    expected = calibrated(x, y)
+    without = pf.ConformalPredictor(None, physics).calibrate(x, y, prediction=model(x))
+    assert torch.equal(without.predict(x, prediction=model(x)).upper, expected.predict(x).upper)
+    assert without.evaluate([{"x": x, "y": y, "prediction": model(x)}]) == expected.evaluate(x, y)
+
+    bare = pf.ConformalPredictor(None, method="standard").calibrate(None, y, prediction=model(x))
+    band = bare.predict(None, prediction=model(x))
+    assert torch.equal(band.upper, calibrated(x, y, method="standard").predict(x).upper)
+
+
+def test_a_rollout_feeds_each_state_back_and_gets_a_band_for_each_step():
+    rollout = pf.Rollout(lambda x: x[:, :1] * x[:, 1:], steps=3)
+    x = torch.cat([torch.randn(40, 1, 8), torch.full((40, 1, 8), 2.0)], 1)
+    assert torch.equal(rollout(x), x[:, :1] * torch.tensor([[2.0], [4], [8]]))
+    y = rollout(x) + torch.randn(40, 1, 8) * torch.tensor([[1.0], [10], [100]])
+    first, second, third = pf.ConformalPredictor(rollout, method="standard").calibrate(x, y).calibration.q[0]
+    assert (second / first, third / first) == pytest.approx((10, 100), rel=1e-4)
+
+
 def test_metrics_of_a_case_worked_by_hand():
     predictor = pf.ConformalPredictor(torch.zeros_like, physics=lambda x, u: x, alpha=0.5, lam=1.0)
     predictor.calibrate(torch.zeros(2, 1, 2), torch.ones(2, 1, 2))  # q = 1
     x, y = torch.tensor([[[0.0, 0]], [[2, 2]]]), torch.tensor([[[0.5, -3]], [[3, -3]]])
     metrics = predictor.evaluate(x, y, batch_size=1)  # radii 1, 1, 3, 3; one point is missed, by 2
     assert metrics.field_coverage.tolist() == [[0.5], [1.0]]
-    assert metrics.coverage == 0.75
+    assert (metrics.coverage, metrics.interior_coverage, metrics.simultaneous_coverage) == (0.75, 0.75, 0.5)
     assert metrics.coverage_error == pytest.approx(math.sqrt(1 / 8))
     assert (metrics.mean_width, metrics.width_cv) == pytest.approx((4, 0.5), rel=1e-5)
     assert metrics.interval_score == pytest.approx(4 + 2 / 0.5 * 2 / 4, rel=1e-5)
@@ -187,7 +212,7 @@ def test_a_module_runs_in_eval_mode_without_gradients_and_gets_its_state_back():
     module = nn.Sequential(nn.Conv2d(1, 1, 1), nn.BatchNorm2d(1), nn.Dropout(0.5))
     module[0].eval()
     x, y = data(20)
-    predictor = pf.ConformalPredictor(module).calibrate(x, y)
+    predictor = pf.ConformalPredictor(module, method="standard").calibrate(x, y)
     band = predictor.predict(x)
     with pytest.raises(ValueError, match="shape"):
         predictor.evaluate(x, y[..., 1:])
@@ -197,9 +222,18 @@ def test_a_module_runs_in_eval_mode_without_gradients_and_gets_its_state_back():
     assert torch.equal(band.prediction, module.eval()(x))
 
 
+def test_an_exported_module_is_a_model_too():
+    (x, y), module = data(20), nn.Conv2d(1, 1, 1)
+    exported = torch.export.export(module, (x,)).module()
+    actual, expected = (
+        pf.ConformalPredictor(m, method="standard").calibrate(x, y) for m in (exported, module)
+    )
+    assert torch.equal(actual.calibration.q, expected.calibration.q)
+
+
 def test_a_half_precision_model_gets_float32_bounds():
     x, y = data(20)
-    predictor = pf.ConformalPredictor(lambda x: model(x).bfloat16()).calibrate(x, y)
+    predictor = pf.ConformalPredictor(lambda x: model(x).bfloat16(), method="standard").calibrate(x, y)
     assert predictor.predict(x).lower.dtype == torch.float32
 
 
@@ -217,12 +251,12 @@ def test_a_nan_names_its_field_and_leaves_the_last_calibration(place, field):
         predictor.evaluate(x, y)
 
 
-def test_a_negative_sigma_names_its_field():
+def test_a_negative_scale_names_its_field():
     class Normalized:
         tunes = False
 
-        def fit(self, physics, tuning):
-            return lambda x, prediction: x
+        def fit(self, tuning):
+            return lambda evidence: evidence.x
 
     x = torch.ones(50, 1, 4)
     x[37, 0, 1] = -1
@@ -246,6 +280,9 @@ X, Y = torch.ones(20, 1, 4), torch.ones(20, 1, 4)
         (lambda: pf.ConformalPredictor(lambda x: (x, x)).calibrate(X, Y), TypeError, "got tuple"),
         (lambda: pf.ConformalPredictor(model).calibrate(X, Y, batch_size=0), ValueError, "at least 1"),
         (lambda: pf.ConformalPredictor(model, torch.dist, lam=1).calibrate(X, Y), ValueError, "physics must"),
+        (lambda: pf.ConformalPredictor(None, method="standard").calibrate(X, Y), TypeError, "has no model"),
+        (lambda: pf.ConformalPredictor(None).calibrate(X, Y, prediction=Y[1:]), ValueError, "of 20 fields"),
+        (lambda: pf.Rollout(model, 0), ValueError, "steps must be"),
         (lambda: calibrated(X), TypeError, "y is missing"),
         (lambda: calibrated([]), ValueError, "no fields"),
         (lambda: calibrated([{"a": X, "u": Y}]), TypeError, "got {'a': 'Tensor', 'u': 'Tensor'}"),
@@ -256,6 +293,7 @@ X, Y = torch.ones(20, 1, 4), torch.ones(20, 1, 4)
         (lambda: calibrated(X, Y, lam=1).predict(X[..., 1:]), ValueError, "one grid only"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:too few fields to tune")
 def test_misuse(call, error, message):
     with pytest.raises(error, match=message):
         call()

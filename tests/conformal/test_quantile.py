@@ -117,3 +117,22 @@ def test_a_cuda_graph_can_hold_the_quantile():
     scores.copy_(shuffled(200 * 4096).view_as(scores))
     graph.replay()
     assert q == 740_967
+
+
+@pytest.mark.parametrize("n", [30, 57, 200])
+@pytest.mark.parametrize("method", ["standard", "normalized"])
+def test_with_one_point_in_a_field_the_band_is_mapies(n, method):
+    from mapie.conformity_scores import AbsoluteConformityScore, GammaConformityScore
+    from mapie.regression import SplitConformalRegressor
+    from sklearn.linear_model import LinearRegression
+
+    x = torch.rand(n + 5, 1, dtype=torch.float64)
+    y = (3 * x + 2) * (1 + 0.2 * torch.randn_like(x))
+    line = LinearRegression().fit([[0], [1]], [2, 5])
+    score = AbsoluteConformityScore() if method == "standard" else GammaConformityScore(sym=True)
+    theirs = SplitConformalRegressor(line, confidence_level=0.9, conformity_score=score, prefit=True)
+    bounds = theirs.conformalize(x[:n].numpy(), y[:n, 0].numpy()).predict_interval(x[n:].numpy())[1][..., 0]
+
+    method = pf.Normalized(lambda x, prediction: prediction) if method == "normalized" else method
+    band = pf.ConformalPredictor(lambda x: 3 * x + 2, method=method).calibrate(x[:n], y[:n]).predict(x[n:])
+    np.testing.assert_allclose(torch.cat([band.lower, band.upper], 1), bounds, rtol=1e-12)

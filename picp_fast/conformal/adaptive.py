@@ -1,0 +1,113 @@
+"""Adaptive conformal inference (Gibbs and Candès, 2021), for streams that drift in unknown ways."""
+
+import math
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from picp_fast.conformal.band import Band, Outline, field_means
+from picp_fast.conformal.calibration import Form, Scores, quantile
+from picp_fast.conformal.data import batches
+from picp_fast.conformal.evidence import Evidence, Observed
+from picp_fast.conformal.guarantees import Fraction, Marginal, Simultaneous
+from picp_fast.conformal.predictor import ConformalPredictor, Model
+from picp_fast.conformal.ranks import Rational
+
+
+@dataclass(frozen=True)
+class _Issued(Band):
+    """A band that can still score its truth, whenever that arrives."""
+
+    outline: Outline = field(repr=False)
+
+
+class AdaptivePredictor(ConformalPredictor):
+    """Bands whose long-run miss rate is α on any stream, if each band's truth goes to `update` later.
+
+    Each truth moves the working level by `rate` · (α - miss), and its scores replace the oldest that q is
+    taken from. The other arguments are those of `ConformalPredictor`, with a single α.
+    """
+
+    _kind = "AdaptivePredictor"
+    _window: Scores  # of the latest fields
+    _levels: Tensor  # for each channel, or one for all
+    _q: Tensor | None  # at those levels, once it has been needed
+
+    def __init__(self, model: Model | None, *arguments: Any, rate: float = 0.02, **options: Any) -> None:
+        super().__init__(model, *arguments, **options)
+        if not 0 < rate <= 1:
+            raise ValueError(f"rate must be above 0 and at most 1, got {rate!r}")
+        if len(self._alphas) > 1:
+            raise ValueError(f"an adaptive predictor follows one alpha, got {len(self._alphas)}")
+        if not isinstance(self.guarantee, Marginal | Simultaneous | Fraction):
+            raise ValueError("an adaptive predictor needs the marginal, simultaneous or fraction guarantee")
+        self.rate = float(rate)
+
+    @property
+    def working_alpha(self) -> Tensor:
+        """For each channel, the level at which the next q is taken."""
+        return self._levels.expand(self.calibration.shape[0]).clone()
+
+    def update(self, band: Band, y: Tensor, *, mask: Tensor | None = None) -> None:
+        """Learn from the truth of a `band` that `predict` gave. Others may have been given since."""
+        if not isinstance(band, _Issued):
+            raise TypeError(
+                "update needs a band as this predictor's `predict` returned it, and then its truth"
+            )
+        (batch,) = batches(band.prediction, y, max(len(band.prediction), 1), mask)
+        truth, mask = batch.truth_for(band.prediction)
+        missed, values = (~band.covers(truth)).float(), band.outline.scores(truth)
+        if isinstance(self.guarantee, Simultaneous | Fraction):
+            misses = self.guarantee.field_scores(missed, mask).T.double()
+            misses = misses.amax(1, keepdim=True) if isinstance(self.guarantee, Simultaneous) else misses
+        else:
+            misses = field_means(missed, mask)
+
+        old = self._window.to(values.device)
+        new = Scores(values if mask is None else values.masked_fill_(~mask, 0), mask)
+        self._window = Scores.join([old, new]).select(slice(len(values), None))
+        self._levels = self._levels + self.rate * (float(self._alphas[0]) - misses.cpu()).sum(0)
+        self._q = None
+
+    def _find_q(
+        self, form: Form, data: Iterable[Observed], prescribed: Tensor | None, tuning: Tensor | None
+    ) -> tuple[Scores, Tensor]:
+        scores, q = super()._find_q(form, data, prescribed, None)
+        count = 1 if isinstance(self.guarantee, Simultaneous) else q.shape[1]
+        self._window, self._q = scores, q
+        self._levels = torch.full((count,), float(self._alphas[0]), dtype=torch.float64)
+        return scores, q
+
+    def _band(self, evidence: Evidence, level: int) -> Band:
+        outline = self.calibration.outline(evidence)
+        return _Issued(**vars(outline.band(self._threshold(evidence, level))), outline=outline)
+
+    def _threshold(self, evidence: Evidence, level: int) -> Tensor:
+        if self._q is None:
+            groups = (
+                [slice(None)]
+                if len(self._levels) == 1
+                else [slice(c, c + 1) for c in range(len(self._levels))]
+            )
+            self._q = torch.cat([*map(self._quantile, groups, self._levels.tolist())], 1)
+        return self._q
+
+    def _quantile(self, channels: slice, level: float) -> Tensor:
+        """Infinite at a level of 0 or less, and empty from 1: the long-run promise rests on both."""
+        alpha = Rational(min(max(round(level * 10**12), 1), 10**12 - 1), 10**12)
+        scores = self._window.select(slice(None), channels)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "the quantile is infinite")
+            q = quantile(scores, self.guarantee, [alpha], self.calibration.prescribed)
+        return q.fill_(-math.inf) if level >= 1 else q
+
+    def _state(self) -> dict[str, Tensor]:
+        return self._window.state() | {"levels": self._levels, "rate": self._levels.new_tensor(self.rate)}
+
+    def _restore(self, state: dict[str, Tensor]) -> None:
+        self._window, self._levels = Scores(state["scores"], state.get("mask")), state["levels"]
+        self.rate, self._q = state["rate"].item(), None
