@@ -52,8 +52,8 @@ def run(
 ) -> None:
     """Generate data, train an FNO and calibrate its error bands.
 
-    Prints error, coverage and width on test fields, and writes metrics.json, bands.png, model.safetensors and
-    checkpoint.safetensors. The same command resumes a run that was stopped.
+    Prints error, coverage and width on test fields, and writes metrics.json, a summary, two figures, the
+    model, its calibration and a checkpoint. The same command resumes a run that was stopped.
 
     Example: picp run darcy --out runs/darcy
     """
@@ -69,7 +69,8 @@ def run(
         problem = SCENARIOS[scenario]
         settings = replace(experiment.preset(preset, problem), seed=seed, alpha=alpha, **given)
         _print_metrics(experiment.run(problem, settings, out, _device(device), None if no_cache else cache))
-        typer.echo(f"Figure: {out / 'bands.png'}\nMetrics: {out / 'metrics.json'}")
+        typer.echo(f"Figures: {out / 'bands.png'}, {out / 'diagnostics.png'}")
+        typer.echo(f"Summary: {out / 'summary.txt'}\nMetrics: {out / 'metrics.json'}")
 
 
 @app.command()

@@ -9,19 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from picp_fast.conformal import ConformalPredictor
+from picp_fast.conformal import ConformalPredictor, Diagnostics
 from picp_fast.conformal.ranks import exact_alphas
 from picp_fast.files import write_atomically
 from picp_fast.nn import FNO
 from picp_fast.progress import progress_bar
 from picp_fast.scenarios import Scenario
 from picp_fast.scenarios.scenario import Fields
+from picp_fast.seeding import seeded
 from picp_fast.training import Log, Normalize, Surrogate, relative_l2, train
-from picp_fast.training.loop import seeded
 
 METRICS_VERSION = 1
-METHODS = ("standard", "picp")
-REPORTED = ("coverage", "coverage_error", "mean_width", "width_cv", "interval_score")
+METHODS: dict[str, dict[str, Any]] = {
+    **{name: {"method": name} for name in ("standard", "picp", "multigrid", "auto")},
+    "auto-corrected": {"correct": True},
+}
+REPORTED = ("coverage", "coverage_error", "interior_coverage", "mean_width", "width_cv", "interval_score")
+PLOTTED_ALPHAS = (0.2, 0.3, 0.5)  # beside the run's own
 
 
 @dataclass(frozen=True)
@@ -74,22 +78,31 @@ def run(
     surrogate = _train(scenario, settings, training, out / "checkpoint.safetensors", device)
     surrogate.save(out / "model.safetensors")
 
-    x, y = (fields.to(device) for fields in test)
+    # The model runs once, for all the methods.
+    (x_old, y_old), (x, y) = ((fields.to(device) for fields in part) for part in (calibration, test))
     with torch.no_grad():
-        errors = relative_l2(torch.cat([surrogate(batch) for batch in x.split(settings.batch_size)]), y)
-    predictors = {
-        name: ConformalPredictor(surrogate, scenario.physics, settings.alpha, name).calibrate(*calibration)
-        for name in METHODS
-    }
+        old, new = (torch.cat([*map(surrogate, part.split(settings.batch_size))]) for part in (x_old, x))
+    errors = relative_l2(new, y)
+    alphas = [settings.alpha, *(alpha for alpha in PLOTTED_ALPHAS if alpha > settings.alpha)]
+    predictors, results = {}, {}
+    for name, options in METHODS.items():
+        alpha = alphas if name == "auto" else settings.alpha
+        predictors[name] = ConformalPredictor(surrogate, scenario.physics, alpha, **options)
+        results[name] = (
+            predictors[name].calibrate(x_old, y_old, prediction=old).diagnose(x, y, prediction=new)
+        )
     metrics = {
         "version": METRICS_VERSION,
         "scenario": scenario.name,
         "settings": asdict(settings) | {"resolution": y.shape[-1]},
         "relative_l2": errors.mean().item(),
-        "methods": {name: _evaluate(predictor, x, y) for name, predictor in predictors.items()},
+        "methods": {name: _reported(result) for name, result in results.items()},
     }
     write_atomically(out / "metrics.json", json.dumps(metrics, indent=2, allow_nan=False).encode() + b"\n")
-    write_atomically(out / "bands.png", _draw(scenario, settings, predictors["picp"], x, y, errors))
+    predictors["auto"].save(out / "calibration.safetensors")
+    write_atomically(out / "summary.txt", f"{results['auto']}\n".encode())
+    write_atomically(out / "bands.png", _draw(scenario, settings, predictors["auto"], x, y, errors))
+    write_atomically(out / "diagnostics.png", _draw_diagnostics(scenario, results["auto"]))
     return metrics
 
 
@@ -127,9 +140,9 @@ def _train(
     )
 
 
-def _evaluate(predictor: ConformalPredictor, x: Tensor, y: Tensor) -> dict[str, float | None]:
-    metrics = predictor.evaluate(x, y)
-    values = {name: getattr(metrics, name) for name in REPORTED}
+def _reported(result: Diagnostics) -> dict[str, float | None]:
+    values = {name: getattr(result.metrics, name) for name in REPORTED}
+    values["relative_width"] = result.relative_width
     # JSON has no infinity and no NaN.
     return {name: value if math.isfinite(value) else None for name, value in values.items()}
 
@@ -153,10 +166,18 @@ def _draw(
         band,
         scenario.physics(x, band.prediction),
         title=f"{scenario.name}: the test field with the median error, {error:.2%}.\n"
-        f"The PI-CP band (α = {settings.alpha:g}) covers {band.covers(y).float().mean():.1%} of it.",
+        f"The auto band (α = {settings.alpha:g}) covers {band.covers(y).float().mean():.1%} of it.",
         input_names=scenario.input_names,
         output_names=scenario.output_names,
         log_inputs=scenario.log_inputs,
         extent=scenario.physics.extent,
     )
     return plots.png(figure)
+
+
+def _draw_diagnostics(scenario: Scenario, diagnostics: Diagnostics) -> bytes:
+    from picp_fast import diagnostic_plots, plots
+
+    return plots.png(
+        diagnostic_plots.diagnostics_figure(diagnostics, title=f"{scenario.name}: the auto band")
+    )

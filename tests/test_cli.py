@@ -55,16 +55,29 @@ def test_the_metrics_are_those_of_the_saved_model_on_unseen_fields(finished):
     standard = metrics["methods"]["standard"]
     assert standard["mean_width"] == pytest.approx(2 * q, rel=1e-4)
     assert standard["coverage"] == pytest.approx((error[:300] <= q).float().mean().item(), abs=1e-3)
-    for name in ("standard", "picp"):
+    for name in ("standard", "picp", "multigrid", "auto", "auto-corrected"):
         coverage = metrics["methods"][name]["coverage"]
         assert 0.85 < coverage < 0.95
         assert any(name in line and f"{coverage:.1%}" in line for line in result.stdout.splitlines())
 
 
-def test_the_figure_is_written_and_named(finished):
+def test_the_saved_calibration_is_that_of_auto_and_physics_narrows_it(finished):
+    out, _ = finished
+    methods = json.loads((out / "metrics.json").read_text())["methods"]
+    model = pf.Surrogate.load(out / "model.safetensors")
+    predictor = pf.ConformalPredictor.load(out / "calibration.safetensors", model)
+    metrics = predictor.evaluate(*SCENARIOS["darcy"].generate(300, resolution=8))
+    assert metrics.mean_width == pytest.approx(methods["auto"]["mean_width"], rel=1e-4)
+    assert methods["auto"]["relative_width"] < 0.7
+    assert methods["auto-corrected"]["relative_width"] < 0.15
+    assert "The physics helped" in (out / "summary.txt").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("name", ["bands.png", "diagnostics.png"])
+def test_the_figures_are_written_and_named(finished, name):
     out, result = finished
-    assert imread(out / "bands.png").std() > 0.1
-    assert str(out / "bands.png") in result.stdout
+    assert imread(out / name).std() > 0.1
+    assert str(out / name) in result.stdout
 
 
 def test_fields_are_cached_unless_refused(finished, cache, tmp_path):
