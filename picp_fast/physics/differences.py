@@ -77,9 +77,12 @@ class FiniteDifferences:
         return total
 
 
-@torch.compiler.assume_constant_result
 def _constant(*arguments: object) -> tuple[Tensor, ...]:
     return tuple(_matrix(*arguments))
+
+
+# All that torch.compiler.assume_constant_result does, without the second that it takes to import the compiler.
+_constant._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @cache  # never evicted, since a CUDA graph may hold the tables' addresses
