@@ -29,13 +29,15 @@ def solver_alone(physics: Steady, channels: int, x: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def report(folder: Path, device: torch.device, batch_size: int, times: bool) -> None:
+def report(folder: Path, device: torch.device, resolution: int | None, batch_size: int, times: bool) -> None:
     run = json.loads((folder / "metrics.json").read_text())
     scenario, settings = SCENARIOS[run["scenario"]], run["settings"]
     model = pf.Surrogate.load(folder / "model.safetensors").to(device)
     # The run's own test and calibration fields, which come before those that it trained on.
     counts = [settings["test_fields"], settings["calibration_fields"]]
-    x, y = scenario.generate(sum(counts), resolution=settings["resolution"], seed=settings["seed"])
+    x, y = scenario.generate(
+        sum(counts), resolution=resolution or settings["resolution"], seed=settings["seed"]
+    )
     test, calibration = zip(x.to(device).split(counts), y.to(device).split(counts), strict=True)
 
     predictors = {name: pf.ConformalPredictor(model, scenario.physics, **o) for name, o in BANDS.items()}
@@ -64,12 +66,15 @@ def report(folder: Path, device: torch.device, batch_size: int, times: bool) -> 
 def main(
     folders: list[Path],
     device: Annotated[str, typer.Option(help="cpu or cuda.")] = "cpu",
+    resolution: Annotated[
+        int | None, typer.Option(help="Another grid than the model was trained on.")
+    ] = None,
     batch_size: Annotated[int, typer.Option(help="Of the timed call.")] = 32,
     times: Annotated[bool, typer.Option(help="Time `predict` beside the model.")] = True,
 ) -> None:
     """Print each band's coverage, its mean width over the standard band's, and its time."""
     for folder in folders:
-        report(folder, torch.device(device), batch_size, times)
+        report(folder, torch.device(device), resolution, batch_size, times)
 
 
 if __name__ == "__main__":

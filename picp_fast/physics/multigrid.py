@@ -4,6 +4,7 @@ Cycles run in float32 on the kernels, on a whole batch, and no field's result de
 """
 
 import math
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -26,10 +27,11 @@ class Multigrid:
     """Solves (A + absorption) e = r, where e is zero at pinned points.
 
     Only a system that floats can be `anchored`. It then gets an absorption of mean k / length², a tenth of
-    the decay rate of its slowest wave, which makes the solution unique.
+    the decay rate of its slowest wave, which makes the solution unique. A `rough` one takes its coarsest
+    matrix from the float32 kernels, which saves a fifth of the time when only a cycle or two follow.
     """
 
-    def __init__(self, system: System, channels: int, anchored: bool = False) -> None:
+    def __init__(self, system: System, channels: int, anchored: bool = False, rough: bool = False) -> None:
         self._system = system.homogeneous()
         self._finest = system = self._system.map(lambda field: field.float().contiguous())
         volumes = system.volumes()
@@ -42,7 +44,8 @@ class Multigrid:
             inverse_bound = system.bound().reciprocal_().masked_fill_(system.volumes() == 0, 0)
             self._levels.append(_Level(system, inverse_bound, transfer(system, coarse)))
             system = coarse
-        self._inverse = _inverse(system, channels)
+        with nullcontext() if rough else backend("reference"):
+            self._inverse = _inverse(system if rough else system.map(Tensor.double), channels)
 
         # Jacobi steps whose lengths are the inverse roots of a Chebyshev polynomial.
         count, least = system.smoothing_steps, system.smoothed_from
@@ -82,7 +85,8 @@ class Multigrid:
             change, previous = self._balance(self._finest, direction, 0.0), product
             length = _ratio(product * active, -self._dot(direction, change), r)
             e.addcmul_(direction, length)
-            r.addcmul_(change, length)
+            if taken + 1 < cycles:
+                r.addcmul_(change, length)
         return e.to(dtype) * unit, cycles
 
     def solve(self, r: Tensor, size: Tensor, tolerance: float, max_cycles: int) -> Tensor:
@@ -121,15 +125,13 @@ class Multigrid:
 
 def _inverse(system: System, channels: int) -> Tensor:
     """The inverse of each field's matrix, in float64, among the vectors that are constrained."""
-    system, batch, grid = system.map(Tensor.double), len(system.k), [line.points for line in system.lines]
+    batch, grid = len(system.k), [line.points for line in system.lines]
     count = channels * math.prod(grid)
     identity = torch.eye(count, dtype=torch.float64, device=system.k.device)
-    probes = system.constrained(identity.view(count, channels, *grid))
-    with backend("reference"):
-        columns = system.map(lambda field: field.repeat_interleave(count, 0)).balance(
-            probes.repeat(batch, *[1] * (1 + len(grid))), 0.0
-        )
-    matrix, projection = -columns.view(batch, count, count).mT, probes.view(count, count)
+    probes = system.constrained(identity.to(system.k).view(count, channels, *grid))
+    repeated = system.map(lambda field: field.repeat_interleave(count, 0))
+    columns = repeated.balance(probes.repeat(batch, *[1] * (1 + len(grid))), 0.0)
+    matrix, projection = -columns.view(batch, count, count).mT.double(), probes.view(count, count).double()
     absorption = _absorption(system).view(batch, 1, 1)
     matrix = projection @ matrix + absorption * (identity if system.floats else identity - projection)
     return torch.linalg.solve_ex(matrix, projection.expand_as(matrix)).result

@@ -39,7 +39,7 @@ class Steady:
         start = system.constrained(u)
         r = system.balance(start, source)
         with _cycling(u):
-            e, _ = Multigrid(system, u.shape[1], anchored=True).iterate(r, cycles)
+            e, _ = Multigrid(system, u.shape[1], anchored=True, rough=True).iterate(r, cycles)
         return start.sub_(u).add_(e)
 
     def prescribed(self, x: Tensor, u: Tensor) -> Tensor:
