@@ -13,7 +13,7 @@ test: .venv/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
-	.venv/bin/pytest
+	.venv/bin/pytest -q
 
 # PhysicsNeMo's and PDEBench's models, and neuraloperator's own tests, all accelerated.
 test-peers: .venv/peers

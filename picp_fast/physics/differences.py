@@ -81,7 +81,7 @@ def _constant(*arguments: object) -> tuple[Tensor, ...]:
     return tuple(_matrix(*arguments))
 
 
-# All that torch.compiler.assume_constant_result does, without the second that it takes to import the compiler.
+# All that torch.compiler.assume_constant_result does, without the second that importing the compiler takes.
 _constant._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
