@@ -24,10 +24,10 @@ bench: .venv/installed
 	.venv/bin/python -m bench
 	.venv/bin/python -m bench.memory
 
-# In the current environment, offline and with no build. Compiling the peers' models would take ten minutes more.
+# In the current environment, offline and with no build. For time, the peer's FNO is not compiled.
 gpu:
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest --gpu -q -n 12 --dist loadgroup
-	$(PYTHON) -m bench --device cuda --skip-peer 'classic compiled'
+	$(PYTHON) -m bench --device cuda --skip-peer 'classic compiled' -k '^(?!accelerate (Tucker|classic)|.*untuned)'
 	$(PYTHON) -m bench.memory --device cuda
 
 .venv-demo/installed: $(NATIVE) $(shell find picp_fast -name '*.py')

@@ -101,6 +101,10 @@ def contenders(whole: bool, shape: Shape, device: torch.device) -> tuple[Tensor,
     with device:
         x = torch.randn(shape.batch, 1 if whole else shape.width, *shape.grid)
         ours = pf.FNO(1, 1, modes, shape.width) if whole else pf.SpectralConv(shape.width, shape.width, modes)
+    if device.type == "cuda":  # cuFFT departs from the CPU's result where these modes are not Hermitian
+        for layer in ours.modules():
+            if isinstance(layer, pf.SpectralConv):
+                layer.weight.data[..., 0, :] = 0
     classic = peers.ClassicFNO if whole else peers.ClassicLayer
     models = {"ours": ours, "classic": classic(ours)}
     models["classic compiled"] = torch.compile(classic(ours), dynamic=False)

@@ -10,13 +10,13 @@ def relative_error(actual, expected):
     return ((actual - expected).norm() / expected.norm().clamp_min(1e-300)).item()
 
 
-def assert_matches_reference(function, inputs, device, tolerance=1e-5):
+def assert_matches_reference(function, inputs, device, tolerance=1e-5, cotangent_mean=0):
     """Compare the output and every gradient of `function(*inputs)` with the float64 reference's."""
 
     def run(cotangent, **conversion):
         leaves = [t.detach().to(**conversion).requires_grad_() for t in inputs]
         out = function(*leaves)
-        cotangent = torch.randn(out.shape) if cotangent is None else cotangent
+        cotangent = torch.randn(out.shape) + cotangent_mean if cotangent is None else cotangent
         return cotangent, [out, *torch.autograd.grad(out, leaves, cotangent.to(out))]
 
     cotangent, actual = run(None, device=device)

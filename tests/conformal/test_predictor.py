@@ -303,7 +303,8 @@ def test_misuse(call, error, message):
 def test_batches_follow_a_module_to_the_gpu():
     x, y = data(100)
     module = nn.Linear(5, 5)
-    expected = pf.ConformalPredictor(module, physics).calibrate(x, y).evaluate(x, y)
+    with pf.backend("reference"):  # the GPU tests run without the C++ kernels
+        expected = pf.ConformalPredictor(module, physics).calibrate(x, y).evaluate(x, y)
     predictor = pf.ConformalPredictor(module.cuda(), physics).calibrate(x, y)
     assert predictor.predict(x).lower.is_cuda
     assert predictor.evaluate(x, y).mean_width == pytest.approx(expected.mean_width, rel=1e-4)

@@ -54,7 +54,9 @@ def test_linear_matches_reference(device, seed):
 @pytest.mark.parametrize("seed", range(2))
 def test_mlp_matches_reference(device, inputs, hidden, outputs, seed):
     x = random_field(random.Random(f"{inputs} {seed}"), inputs)
-    assert_matches_reference(mlp, [x, *layer(inputs, hidden), *layer(hidden, outputs)], device)
+    # With one channel a gradient is a single sum. Centred terms can cancel past what float32 resolves.
+    tensors = [x, *layer(inputs, hidden), *layer(hidden, outputs)]
+    assert_matches_reference(mlp, tensors, device, cotangent_mean=1 if hidden == 1 else 0)
 
 
 @pytest.mark.parametrize(("inputs", "hidden", "outputs"), [(32, 16, 32), (5, 70, 9), (3, 4, 2), (70, 8, 70)])

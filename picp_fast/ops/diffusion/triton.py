@@ -14,9 +14,9 @@ _RESIDUAL_TILES = {
     (1, 1): Tile(1, 8),
     (1, 4): Tile(1, 4),
     (2, 1): Tile(8, 4),
-    (2, 4): Tile(8, 4),
-    (3, 1): Tile(8, 8),
-    (3, 4): Tile(8, 8),
+    (2, 4): Tile(2, 8),
+    (3, 1): Tile(8, 4),
+    (3, 4): Tile(4, 4),
 }
 _GRADIENT_TILES = {
     (1, 1): Tile(1, 8),

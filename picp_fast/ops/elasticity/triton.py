@@ -14,7 +14,7 @@ from torch import Tensor
 
 from picp_fast.ops import launch
 
-_TILES = {2: (8, 4), 3: (8, 4)}  # by dimensions: nodes in a column, and warps
+_TILES = {2: (16, 4), 3: (16, 8)}  # by dimensions: nodes in a column, and warps
 
 
 def residual(

@@ -17,9 +17,9 @@ from picp_fast.ops import launch, memory
 from picp_fast.ops.select.triton_search import key_of, select_in_memory, select_in_registers, value_of
 
 _LONGEST_SLICE_BYTES = 1 << 16
-_ROW_VALUES, _COLUMN_VALUES, _SECTOR_BYTES, _WARP_BYTES = 256, 512, 32, 1 << 13
+_ROW_VALUES, _COLUMN_VALUES, _SECTOR_BYTES, _WARP_BYTES = 256, 512, 32, 1 << 12
 _SAMPLES, _SAMPLE_WARPS = 8192, 16
-_SIFT_STEPS, _SIFT_WARPS, _SIFTS_PER_MULTIPROCESSOR = 16, 4, 8
+_SIFT_STEPS, _SIFT_WARPS, _SIFTS_PER_MULTIPROCESSOR = 16, 4, 7
 _LONGEST_FINISH, _FINISH_BYTES, _FINISH_WARPS = 1 << 16, 1 << 15, 16
 
 # Each level has a record for each row. A length of 0 says that the row is answered, and -1 that it missed.
@@ -98,7 +98,7 @@ def _select_long(x: Tensor, rank: int, margin: float, out: Tensor) -> None:
     )
 
 
-@triton.jit(do_not_specialize=["slices", "rank"], do_not_specialize_on_alignment=["out"])
+@triton.jit(do_not_specialize=["slices", "rank"], do_not_specialize_on_alignment=["x", "out"])
 def _short_kernel(
     x: tl.tensor,
     out: tl.tensor,

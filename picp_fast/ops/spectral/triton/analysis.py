@@ -9,7 +9,7 @@ from torch import Tensor
 
 from picp_fast.ops import launch, memory
 from picp_fast.ops.spectral.basis import Basis
-from picp_fast.ops.spectral.triton.tables import Axis, mode_rows, tables, times_i
+from picp_fast.ops.spectral.triton.tables import Axis, tables
 from picp_fast.ops.triton_math import (
     PADDING,
     count_tiles,
@@ -20,6 +20,25 @@ from picp_fast.ops.triton_math import (
     split,
     tile_size,
 )
+
+
+@triton.jit
+def _times_i(z: tl.tensor) -> tl.tensor:
+    """z is `(planes, frequencies, columns)`, with real and imaginary parts in turn."""
+    real, imaginary = tl.split(z.reshape(z.shape[0], z.shape[1], z.shape[2] // 2, 2))
+    return tl.join(-imaginary, real).reshape(z.shape)
+
+
+@triton.jit
+def _mode_rows(
+    spectrum: tl.tensor, slots: tl.tensor, plane: tl.tensor, column: tl.tensor, planes: int,
+    MODES: tl.constexpr, COLUMNS: tl.constexpr, FREQUENCIES: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Pointers to `(planes, frequencies, columns)` of a spectrum, for one sign's slots, and their mask."""
+    slot = tl.load(slots + tl.arange(0, FREQUENCIES))[None, :, None]
+    plane, column = plane[:, None, None], column[None, None, :]
+    kept = (slot >= 0) & (plane < planes) & (column < COLUMNS)
+    return spectrum + (plane * MODES + slot) * COLUMNS + column, kept
 
 
 @triton.jit
@@ -79,10 +98,10 @@ def _analyze(
 
         if leading is not None:  # X(±k) = cos(k) ∓ i sin(k)
             cos, sin = tl.split(sums.reshape(TILE_PLANES, TILE_COLUMNS, FREQUENCIES, 2).permute(0, 2, 1, 3))
-            turned, each = times_i(sin), first + tl.arange(0, TILE_PLANES)
-            plus, kept = mode_rows(out, slots, each, column, planes, MODES, COLUMNS, FREQUENCIES)
+            turned, each = _times_i(sin), first + tl.arange(0, TILE_PLANES)
+            plus, kept = _mode_rows(out, slots, each, column, planes, MODES, COLUMNS, FREQUENCIES)
             tl.store(plus, cos - turned, kept)
-            minus, kept = mode_rows(out, slots + PADDING, each, column, planes, MODES, COLUMNS, FREQUENCIES)
+            minus, kept = _mode_rows(out, slots + PADDING, each, column, planes, MODES, COLUMNS, FREQUENCIES)
             tl.store(minus, cos + turned, kept)
 
 
@@ -115,7 +134,7 @@ def _tiles(
         "TILE_COLUMNS": tile_columns,
         "FREQUENCIES": tile_size(2 * (highest or 0) + 2, 128) // 2,
         "STEPS": 8 if single and planes >= 4096 * tile_planes else 1,
-        "num_stages": 2 if gated else 3,  # a gate doubles the loads in each stage
+        "num_stages": 2 if gated and hopper else 3,  # a gate doubles the loads, and a third stage would spill
     }
 
 

@@ -63,9 +63,9 @@ def _plan(
 ) -> tuple[int, int, dict[str, Any]]:
     """The number of parts, the programs for each, and the constants."""
     tiles = {
-        "TILE_ROWS": 4,
+        "TILE_ROWS": 8,
         "TILE_COLUMNS": 4,
-        "TILE_MODES": 32,
+        "TILE_MODES": 16,
         "UNROLL": 4,
         "num_warps": 1,
         "num_stages": 1,

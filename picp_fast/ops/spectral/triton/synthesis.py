@@ -11,7 +11,7 @@ from torch import Tensor
 from picp_fast.ops import launch, memory
 from picp_fast.ops.pointwise.triton.affine import affine
 from picp_fast.ops.spectral.basis import Basis
-from picp_fast.ops.spectral.triton.tables import Axis, mode_rows, tables, times_i
+from picp_fast.ops.spectral.triton.tables import Axis, tables
 from picp_fast.ops.triton_math import (
     PADDING,
     count_tiles,
@@ -29,8 +29,7 @@ def _synthesize(
     spectrum: tl.tensor, leading: tl.tensor, slots: tl.tensor, last: tl.tensor, out: tl.tensor, planes: int,
     MODES: tl.constexpr, COLUMNS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
     TILE_PLANES: tl.constexpr, TILE_HEIGHT: tl.constexpr, TILE_WIDTH: tl.constexpr,
-    TILE_COLUMNS: tl.constexpr, FREQUENCIES: tl.constexpr, SPAN: tl.constexpr, STEPS: tl.constexpr,
-    EXACT: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr, FREQUENCIES: tl.constexpr, SPAN: tl.constexpr, EXACT: tl.constexpr,
 ) -> None:  # fmt: skip
     """`(planes, MODES, COLUMNS)` to `(planes, HEIGHT, WIDTH)`, the adjoint of `_analyze`.
 
@@ -50,34 +49,39 @@ def _synthesize(
     if SPAN <= TILE_HEIGHT:
         leading_tile = load_table(leading, start + down[None, :], wave[:, None], PADDING)
 
-    for step in range(STEPS):
-        first = (group * STEPS + step) * TILE_PLANES
-        each = first + tl.arange(0, TILE_PLANES)
-        at, kept = mode_rows(spectrum, slots, each, column, planes, MODES, COLUMNS, FREQUENCIES)
-        plus = tl.load(at, kept, 0.0)
-        at, kept = mode_rows(spectrum, slots + PADDING, each, column, planes, MODES, COLUMNS, FREQUENCIES)
-        minus = tl.load(at, kept, 0.0)
-        sums = tl.join(plus + minus, times_i(plus - minus)).permute(0, 2, 1, 3)  # of cos, and of sin
-        amplitudes = split(sums.reshape(TILE_PLANES * TILE_COLUMNS, 2 * FREQUENCIES))
+    # The amplitude of cos(k t) is X(k) + X(-k), and that of sin(k t) is i (X(k) - X(-k)). Each element
+    # gathers its own two terms: interleaving them afterwards took a quarter longer.
+    flat, sine = tl.arange(0, TILE_PLANES * TILE_COLUMNS)[None, :], wave[:, None] % 2
+    own = program % COLUMN_TILES * TILE_COLUMNS + flat % TILE_COLUMNS
+    plus_slot, minus_slot = tl.load(slots + wave[:, None] // 2), tl.load(slots + PADDING + wave[:, None] // 2)
+    plus_sign = tl.where((sine == 1) & (own % 2 == 0), -1.0, 1.0)
+    minus_sign = tl.where((sine == 1) & (own % 2 == 1), -1.0, 1.0)
 
-        for offset in range(0, SPAN, TILE_HEIGHT):
-            top = start + offset
-            if SPAN > TILE_HEIGHT:
-                leading_tile = load_table(leading, top + down[None, :], wave[:, None], PADDING)
-            z = product(amplitudes, leading_tile, EXACT).reshape(TILE_PLANES, TILE_COLUMNS, TILE_HEIGHT)
-            z = z.permute(0, 2, 1).reshape(LINES, TILE_COLUMNS)
-            plane, row = first + line // TILE_HEIGHT, top + line % TILE_HEIGHT
-            lines = out + (plane * HEIGHT + row)[:, None] * WIDTH
-            present = ((plane < planes) & (row < HEIGHT))[:, None]
-            if last is None:
-                tl.store(lines + column[None, :], z, present & (column < WIDTH)[None, :])
-            else:
-                modes = split(z)
-                for left in range(0, WIDTH, TILE_WIDTH):
-                    point = left + across[None, :]
-                    if WIDTH > TILE_WIDTH:
-                        last_tile = load_table(last, point, column[:, None], PADDING)
-                    tl.store(lines + point, product(modes, last_tile, EXACT), present & (point < WIDTH))
+    first = group * TILE_PLANES
+    base = spectrum + first * (MODES * COLUMNS) + (flat // TILE_COLUMNS * (MODES * COLUMNS) + (own ^ sine))
+    kept = (own < COLUMNS) & (first + flat // TILE_COLUMNS < planes)
+    plus = tl.load(base + plus_slot * COLUMNS, kept & (plus_slot >= 0), 0.0)
+    minus = tl.load(base + minus_slot * COLUMNS, kept & (minus_slot >= 0), 0.0)
+    amplitudes = split((plus * plus_sign + minus * minus_sign).T)
+
+    for offset in range(0, SPAN, TILE_HEIGHT):
+        top = start + offset
+        if SPAN > TILE_HEIGHT:
+            leading_tile = load_table(leading, top + down[None, :], wave[:, None], PADDING)
+        z = product(amplitudes, leading_tile, EXACT).reshape(TILE_PLANES, TILE_COLUMNS, TILE_HEIGHT)
+        z = z.permute(0, 2, 1).reshape(LINES, TILE_COLUMNS)
+        plane, row = first + line // TILE_HEIGHT, top + line % TILE_HEIGHT
+        lines = out + (plane * HEIGHT + row)[:, None] * WIDTH
+        present = ((plane < planes) & (row < HEIGHT))[:, None]
+        if last is None:
+            tl.store(lines + column[None, :], z, present & (column < WIDTH)[None, :])
+        else:
+            modes = split(z)
+            for left in range(0, WIDTH, TILE_WIDTH):
+                point = left + across[None, :]
+                if WIDTH > TILE_WIDTH:
+                    last_tile = load_table(last, point, column[:, None], PADDING)
+                tl.store(lines + point, product(modes, last_tile, EXACT), present & (point < WIDTH))
 
 
 @lru_cache(maxsize=256)
@@ -91,8 +95,7 @@ def _tiles(height: int, width: int, columns: int, highest: int, last: bool) -> d
         "TILE_COLUMNS": tile_columns,
         "FREQUENCIES": tile_size(2 * highest + 2, 128) // 2,
         "SPAN": min(count_tiles(height, tile_height) * tile_height, 128),
-        "STEPS": 1,
-        "num_stages": 1 if width > 128 else 2,
+        "num_stages": 2 if 64 < width <= 128 else 1,
     }
 
 
@@ -102,7 +105,7 @@ def _expand(
 ) -> None:  # fmt: skip
     tiles = _tiles(height, width, columns, leading.highest, last is not None)
     planes = spectrum.numel() // (modes * columns)
-    groups = count_tiles(planes, tiles["TILE_PLANES"] * tiles["STEPS"])
+    groups = count_tiles(planes, tiles["TILE_PLANES"])
     launch.launch(
         _synthesize,
         groups * count_tiles(height, tiles["SPAN"]) * count_tiles(columns, tiles["TILE_COLUMNS"]),

@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from picp_fast.ops.spectral.basis import Basis
@@ -43,31 +41,9 @@ def _build(basis: Basis, axis: int, device: torch.device) -> Axis:
     if axis == len(basis.grid) - 1:
         waves = basis.last_table()
     else:
-        waves = np.stack(list(basis.leading_tables(axis)), axis=1).reshape(
-            2 * highest + 2, -1
-        )  # cos, sin, ...
+        waves = basis.leading_tables(axis).swapaxes(0, 1).reshape(2 * highest + 2, -1)  # cos and sin in turn
         slots[0, : highest + 1] = basis.slots(axis)[highest:]
         slots[1, 1 : highest + 1] = basis.slots(axis)[:highest][::-1]
     arrays = split_table(waves), split_table(waves.T), slots
     analysis, synthesis, on_device = (torch.from_numpy(array).to(device) for array in arrays)
     return Axis(analysis, synthesis, on_device, highest)
-
-
-@triton.jit
-def times_i(z: tl.tensor) -> tl.tensor:
-    """z is `(planes, frequencies, columns)`, with real and imaginary parts in turn."""
-    real, imaginary = tl.split(z.reshape(z.shape[0], z.shape[1], z.shape[2] // 2, 2))
-    return tl.join(-imaginary, real).reshape(z.shape)
-
-
-@triton.jit
-def mode_rows(
-    spectrum: tl.tensor, slots: tl.tensor, plane: tl.tensor, column: tl.tensor, planes: int,
-    MODES: tl.constexpr, COLUMNS: tl.constexpr, FREQUENCIES: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """Pointers to `(planes, frequencies, columns)` of a spectrum, for one sign's slots, and their mask."""
-    slot = tl.load(slots + tl.arange(0, FREQUENCIES))[None, :, None]
-    plane, column = plane[:, None, None], column[None, None, :]
-    return spectrum + (plane * MODES + slot) * COLUMNS + column, (slot >= 0) & (plane < planes) & (
-        column < COLUMNS
-    )
