@@ -9,7 +9,7 @@ from tests.adapters.support import Block
 from tests.nn.test_fno import small_fno
 
 WORKER = """
-import sys, torch
+import os, sys, torch
 from torch import distributed
 rank, folder = int(sys.argv[1]), sys.argv[2]
 distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
@@ -19,7 +19,8 @@ for _ in range(2):
     model.zero_grad()
     wrapped(x.chunk(2)[rank]).square().mean().backward()
 torch.save([p.grad for p in model.parameters()], f"{folder}/{rank}.pt")
-distributed.destroy_process_group()
+distributed.barrier()
+os._exit(0)  # gloo's threads sometimes abort in the interpreter's shutdown, with a plain torch model too
 """
 
 
