@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cache
 from types import ModuleType
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
@@ -63,6 +63,14 @@ def choose(x: Tensor, dtypes: Collection[torch.dtype] = UP_TO_FLOAT32) -> Backen
 def transforms_active() -> bool:
     """Whether torch.func or forward mode is at work, under which a registered op silently gives zeros."""
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def define(schema: str, run: Any, fake: Any) -> Any:
+    """Register an op with what runs it and what gives its results' shapes."""
+    name = LIBRARY.define(schema)
+    LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"picp_fast::{name}", fake, lib=LIBRARY)
+    return getattr(torch.ops.picp_fast, name).default
 
 
 def implementation(op: str, name: str, x: Tensor) -> ModuleType:

@@ -1,7 +1,5 @@
 """What the stencil ops share: how they take fields, refuse a coefficient, and are registered."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -43,10 +41,3 @@ def require_positive(name: str, k: Tensor) -> None:
 
 def _is_valid(k: Tensor) -> Tensor:
     return (k > 0) & (k < torch.inf)
-
-
-def define(schema: str, run: Any, fake: Any) -> Any:
-    name = dispatch.LIBRARY.define(schema)
-    dispatch.LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"picp_fast::{name}", fake, lib=dispatch.LIBRARY)
-    return getattr(torch.ops.picp_fast, name).default

@@ -118,11 +118,7 @@ def _register(
     def run_contiguous(*values: Any) -> Any:
         return run(*[v.contiguous() if isinstance(v, Tensor) else v for v in values])
 
-    dispatch.LIBRARY.define(f"{name}({', '.join(arguments)}, str backend) -> {results}")
-    dispatch.LIBRARY.impl(name, run_contiguous, "CompositeExplicitAutograd")
-    op = getattr(torch.ops.picp_fast, name).default
-    torch.library.register_fake(op, fake, lib=dispatch.LIBRARY)
-    return op
+    return dispatch.define(f"{name}({', '.join(arguments)}, str backend) -> {results}", run_contiguous, fake)
 
 
 def _autocast_enabled(x: Tensor) -> bool:

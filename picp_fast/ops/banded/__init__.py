@@ -10,7 +10,6 @@ from torch import Tensor
 
 from picp_fast.ops import dispatch, memory
 from picp_fast.ops.banded import reference
-from picp_fast.ops.fields import define
 
 
 class Banded(NamedTuple):
@@ -88,7 +87,7 @@ def _backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
     return _MULTIPLY(cotangent, ctx.dim, *ctx.saved_tensors, ctx.backend), *[None] * 6
 
 
-_MULTIPLY = define(
+_MULTIPLY = dispatch.define(
     f"banded(Tensor x, int dim, Tensor {', Tensor '.join(Banded._fields)}, str backend) -> Tensor",
     _run,
     lambda x, dim, columns, *_: x.new_empty(_shape(x, dim, columns)),

@@ -14,7 +14,7 @@ from torch import Tensor
 from picp_fast.ops import dispatch, memory
 from picp_fast.ops.diffusion import reference
 from picp_fast.ops.diffusion.stencil import pins
-from picp_fast.ops.fields import define, packed, positive, require_positive
+from picp_fast.ops.fields import packed, positive, require_positive
 
 
 def residual(
@@ -107,15 +107,15 @@ def _backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
 
 _STENCIL = "float[] stencil, bool harmonic, str backend"
 _OPERANDS = f"Tensor u, Tensor k, Tensor? source, float uniform_source, {_STENCIL}, bool check"
-_RESIDUAL = define(
+_RESIDUAL = dispatch.define(
     f"diffusion_residual({_OPERANDS}) -> Tensor", _run_residual, lambda u, *_: u.new_empty(u.shape)
 )
-_SCORE = define(
+_SCORE = dispatch.define(
     f"diffusion_score({_OPERANDS}, Tensor truth, float weight) -> Tensor",
     _run_residual,
     lambda u, *_: u.new_empty(u.shape),
 )
-_GRADIENTS = define(
+_GRADIENTS = dispatch.define(
     f"diffusion_gradients(Tensor u, Tensor k, Tensor cotangent, {_STENCIL}, int count) -> Tensor[]",
     _run_gradients,
     lambda u, *rest: [u.new_empty(u.shape) for _ in range(rest[-1])],

@@ -13,7 +13,7 @@ from torch import Tensor
 from picp_fast.ops import dispatch, memory
 from picp_fast.ops.elasticity import reference
 from picp_fast.ops.elasticity.element import couplings
-from picp_fast.ops.fields import define, packed
+from picp_fast.ops.fields import packed
 
 
 def residual(u: Tensor, modulus: Tensor, load: Tensor | None, element: Sequence[float]) -> Tensor:
@@ -51,7 +51,7 @@ def _backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
     return du, d_modulus, cotangent if needs_load else None, None, None
 
 
-_RESIDUAL = define(
+_RESIDUAL = dispatch.define(
     "elasticity_residual(Tensor u, Tensor modulus, Tensor? load, float[] element, str backend) -> Tensor",
     _run,
     lambda u, *_: u.new_empty(u.shape),

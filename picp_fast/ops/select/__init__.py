@@ -45,7 +45,7 @@ def kth_value(x: Tensor, k: int | Sequence[int], dim: int | None = None) -> Tens
     if backend == "reference" or len(ranks) > _MOST_RANKS:
         out = reference.select(x, ranks)
     else:
-        out = torch.ops.picp_fast.select(x, ranks, backend)
+        out = _SELECT(x, ranks, backend)
     return out.view((len(ranks), *before, *after) if isinstance(k, Sequence) else (*before, *after))
 
 
@@ -82,7 +82,5 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
     return (chosen * (grad / chosen.sum(2))[:, :, None]).sum(0), None, None
 
 
-dispatch.LIBRARY.define("select(Tensor x, SymInt[] ranks, str backend) -> Tensor")
-dispatch.LIBRARY.impl("select", _select, "CompositeExplicitAutograd")
-torch.library.register_fake("picp_fast::select", _fake, lib=dispatch.LIBRARY)
-torch.library.register_autograd("picp_fast::select", _backward, setup_context=_save, lib=dispatch.LIBRARY)
+_SELECT = dispatch.define("select(Tensor x, SymInt[] ranks, str backend) -> Tensor", _select, _fake)
+torch.library.register_autograd(_SELECT, _backward, setup_context=_save, lib=dispatch.LIBRARY)
