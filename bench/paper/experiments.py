@@ -1,0 +1,116 @@
+"""The paper's experiments. Each lists the rows of its table, and computes nothing."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import fields, replace
+from typing import Any
+
+from bench.paper import measurements, solvers
+from bench.paper.jobs import Job
+from bench.paper.measurements import Figures
+from bench.paper.methods import METHODS, Method
+from bench.paper.presets import Preset
+from picp_fast.scenarios import SCENARIOS
+
+HEADLINE_METHODS = "standard", "auto", "auto, corrected"
+LAMBDAS = 0.0, 0.001, 0.01, 0.1, 0.5, 1.0, 2.0, 5.0
+
+
+class Row:
+    """`measure(folder, *arguments)` gives its figures, and `labels` place them in the table."""
+
+    def __init__(self, labels: dict[str, Any], measure: Callable[..., Figures], *arguments: Any) -> None:
+        self.labels, self.measure, self.arguments = labels, measure, arguments
+
+    @property
+    def key(self) -> str:
+        """Rows that measure the same share a key, and so a result."""
+        described = repr([a.name if isinstance(a, Job) else a for a in self.arguments])
+        digest = hashlib.sha256(re.sub(" at 0x[0-9a-f]+", "", described).encode()).hexdigest()
+        return f"{self.measure.__name__}-{digest[:12]}"
+
+
+def errors(preset: Preset) -> Iterator[Row]:
+    for scenario in preset.scenarios:
+        yield Row({"scenario": scenario}, measurements.error, preset.main_job(scenario))
+
+
+def coverage(preset: Preset) -> Iterator[Row]:
+    for scenario in preset.scenarios:
+        for name in HEADLINE_METHODS:
+            yield _bands(
+                {"scenario": scenario, "method": name}, preset, preset.main_job(scenario), METHODS[name]
+            )
+
+
+def residuals(preset: Preset) -> Iterator[Row]:
+    for scenario in preset.scenarios:
+        yield Row({"scenario": scenario}, measurements.residual, preset.main_job(scenario))
+
+
+def lambdas(preset: Preset) -> Iterator[Row]:
+    for lam in LAMBDAS:
+        yield _bands({"lam": lam}, preset, preset.main_job("darcy"), Method(method="picp", lam=lam))
+
+
+def methods(preset: Preset) -> Iterator[Row]:
+    for scenario in preset.compared:
+        for name, method in METHODS.items():
+            yield _bands({"scenario": scenario, "method": name}, preset, preset.short_job(scenario), method)
+
+
+def coordinates(preset: Preset) -> Iterator[Row]:
+    for scenario in preset.without_coordinates:
+        job = preset.short_job(scenario)
+        for given, variant in (True, job), (False, job.with_options(coordinates=False)):
+            yield Row({"scenario": scenario, "coordinates": given}, measurements.error, variant)
+
+
+def ablations(preset: Preset) -> Iterator[Row]:
+    job, settings = preset.study_job(), {field.name for field in fields(Job)}
+    yield Row({"change": "none", "value": None}, measurements.error, job)
+    for name, values in preset.ablations.items():
+        for value in values:
+            variant = replace(job, **{name: value}) if name in settings else job.with_options(**{name: value})
+            yield Row({"change": name, "value": value}, measurements.error, variant)
+
+
+def baselines(preset: Preset) -> Iterator[Row]:
+    job = preset.study_job()
+    yield Row({"architecture": "FNO"}, measurements.error, job)
+    for name, changes in preset.baselines.items():
+        rates = tuple(preset.learning_rates)
+        yield Row({"architecture": name}, measurements.searched_error, replace(job, **changes), rates)
+
+
+def burgers(preset: Preset) -> Iterator[Row]:
+    for scenario in "burgers-smooth", "burgers-shock":
+        yield Row({"scenario": scenario}, solvers.cole_hopf_by_fft, preset.main_job(scenario))
+
+
+def timings(preset: Preset) -> Iterator[Row]:
+    for scenario in preset.scenarios:
+        yield Row({"scenario": scenario}, solvers.beside_solver, preset.main_job(scenario))
+
+
+def _bands(labels: dict[str, Any], preset: Preset, job: Job, method: Method) -> Row:
+    splits = preset.splits[SCENARIOS[job.scenario].dimensions]
+    return Row(labels, measurements.bands, job, method, splits, preset.dropout_passes)
+
+
+EXPERIMENTS: dict[str, Callable[[Preset], Iterator[Row]]] = {
+    experiment.__name__: experiment
+    for experiment in (
+        errors,
+        coverage,
+        residuals,
+        lambdas,
+        methods,
+        coordinates,
+        ablations,
+        baselines,
+        burgers,
+        timings,
+    )
+}

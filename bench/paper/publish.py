@@ -1,0 +1,34 @@
+"""Makes a run's results the project's own: python -m bench.paper.publish RESULTS_JSON"""
+
+import re
+from pathlib import Path
+
+import typer
+
+from bench.paper.report import ALL_TABLES, draw
+from bench.paper.results import Results
+from bench.paper.tables import markdown
+from picp_fast.files import write_atomically
+
+PAGE = Path(__file__).parents[2] / "docs" / "paper.md"
+PUBLISHED = Path(__file__).with_name("results.json")
+_BLOCK = re.compile(r"(<!-- table: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def filled(page: str, results: Results) -> str:
+    """The page, with each table between `<!-- table: NAME -->` and `<!-- end -->` made anew."""
+    return _BLOCK.sub(
+        lambda block: f"{block[1]}\n{markdown(ALL_TABLES[block[2]](results))}\n{block[3]}", page
+    )
+
+
+def publish(source: Path) -> None:
+    """Copy the results into the project, and renew the tables and figures of docs/paper.md."""
+    results = Results.load(source)
+    write_atomically(PAGE, filled(PAGE.read_text(encoding="utf-8"), results).encode())
+    draw(results, PAGE.parent / "figures")
+    results.save(PUBLISHED)
+
+
+if __name__ == "__main__":
+    typer.run(publish)
