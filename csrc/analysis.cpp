@@ -5,7 +5,37 @@ namespace picp {
 namespace {
 
 constexpr Index panel_columns = 256;
-constexpr Index lines_per_product = 48;  // of a 1D field, where one plane is only one row
+constexpr Index strip_columns = 64;       // the least that a thread takes of a row: one register tile
+constexpr Index lines_per_product = 48;   // of a 1D field, where one plane is only one row
+constexpr Index smallest_part = 1 << 12;  // of a plane, in points, that is worth a thread
+
+// Two ways to run a step that has `items` items in each of `planes` planes, as body(plane, first, last).
+struct Alone {
+  void operator()(Index planes, Index items, auto&& body) const {
+    for (Index plane = 0; plane < planes; ++plane) body(plane, 0, items);
+  }
+};
+struct Together {
+  int threads;
+
+  void operator()(Index planes, Index items, auto&& body) const {
+    parallel(threads, [&](Worker worker) {
+      [[maybe_unused]] const FlushDenormals flush;
+      const auto [first, last] = worker.share(planes * items);
+      for (Index plane = first / items; first < last && plane * items < last; ++plane)
+        body(plane, std::max<Index>(first - plane * items, 0), std::min(last - plane * items, items));
+    });
+  }
+};
+
+// The values [first, last) of x, gated if there is a gate.
+void open_gate(Gated x, Index first, Index last) {
+  if (!x.gate) return;
+  for_each_vector(last - first, [=](Index offset, int count) PICP_INLINE_LAMBDA {
+    const Index at = first + offset;
+    store(x.product + at, load(x.values + at, count) * load(x.gate + at, count), count);
+  });
+}
 
 // (size, columns) to (rows, columns). Cosines are even and sines odd, so folding point n onto
 // size - n halves both products.
@@ -39,53 +69,83 @@ void reduce_axis(const LeadingAxis& axis, Rows<const float> in, Index columns, R
   }
 }
 
-void analyze_plane(const Basis& basis, const float* x, float* spectrum) {
-  static thread_local Scratch<float> outer_scratch, inner_scratch, last_scratch;
-  const auto& [outer, inner, size, columns, table] = basis;
+// Planes [start, start + planes) of a grid with a leading axis.
+void analyze_planes(const Basis& basis, Index start, Index planes, Gated x, float* spectrum, auto run) {
+  static thread_local Scratch<float> slices_scratch, sums_scratch;
+  const LeadingAxis &outer = basis.outer, &inner = basis.inner, &first = outer.trivial() ? inner : outer;
+  const Index points = basis.points(), slice = points / first.size, rows = outer.rows() * inner.rows();
+  const Index slice_pitch = scratch_pitch(slice), sum_pitch = round_up(basis.columns, lanes);
+  const Rows<float> slices{slices_scratch.reserve(planes * first.rows() * slice_pitch), slice_pitch};
+  const Rows<float> sums{sums_scratch.reserve(planes * rows * sum_pitch), sum_pitch};
 
-  Rows<const float> slices{x, 0};
-  if (!outer.trivial()) {
-    const Index slice = inner.size * size, pitch = scratch_pitch(slice);
-    const Rows<float> reduced{outer_scratch.reserve(outer.rows() * pitch), pitch};
-    reduce_axis(outer, {x, slice}, slice, reduced);
-    slices = reduced;
-  }
+  if (x.gate)
+    run(1, planes * points,
+        [&](Index, Index from, Index to) { open_gate(x, start * points + from, start * points + to); });
+  run(planes, ceil_div(slice, strip_columns), [&](Index plane, Index from, Index to) {
+    const Index column = from * strip_columns, width = std::min(to * strip_columns, slice) - column;
+    reduce_axis(first, {x.result() + (start + plane) * points + column, slice}, width,
+                slices.from(plane * first.rows(), column));
+  });
+  run(1, planes * first.rows(), [&](Index, Index from, Index to) {
+    if (outer.trivial())
+      return matmul(to - from, sum_pitch, slice, {slices[from], slice_pitch, 1}, basis.last, sums.from(from, 0));
+    static thread_local Scratch<float> scratch;
+    const Index pitch = scratch_pitch(basis.size);
+    const Rows<float> lines{scratch.reserve(inner.rows() * pitch), pitch};
+    for (Index row = from; row < to; ++row) {
+      reduce_axis(inner, {slices[row], basis.size}, basis.size, lines);
+      matmul(inner.rows(), sum_pitch, basis.size, {lines.data, pitch, 1}, basis.last, sums.from(row * inner.rows(), 0));
+    }
+  });
+  run(planes, outer.highest + 1, [&](Index plane, Index from, Index to) {
+    const Rows<float> modes{spectrum + (start + plane) * basis.spectrum_floats(), basis.columns};
+    for (Index j = from; j < to; ++j)
+      for (Index k = 0; k <= inner.highest; ++k)
+        butterfly<to_modes>({sums.from(plane * rows, 0), inner.rows(), sum_rows(outer, j), sum_rows(inner, k)},
+                            {modes, inner.modes, mode_rows(outer, j), mode_rows(inner, k)}, basis.columns);
+  });
+}
 
-  const Index rows = outer.rows() * inner.rows(), line_pitch = scratch_pitch(size),
-              sum_pitch = round_up(columns, lanes);
-  const Rows<float> lines{inner_scratch.reserve(inner.rows() * line_pitch), line_pitch};
-  const Rows<float> sums{last_scratch.reserve(rows * sum_pitch), sum_pitch};
-  for (Index row = 0; row < outer.rows(); ++row) {
-    reduce_axis(inner, {slices[row], size}, size, lines);
-    matmul(inner.rows(), sum_pitch, size, {lines.data, line_pitch, 1}, table, sums.from(row * inner.rows(), 0));
-  }
-
-  for (Index j = 0; j <= outer.highest; ++j)
-    for (Index k = 0; k <= inner.highest; ++k)
-      butterfly<to_modes>({sums, inner.rows(), sum_rows(outer, j), sum_rows(inner, k)},
-                          {{spectrum, columns}, inner.modes, mode_rows(outer, j), mode_rows(inner, k)}, columns);
+void analyze_lines(const Basis& basis, Index lines, Gated x, float* spectrum, Together run) {
+  const Index size = basis.size, columns = basis.columns;
+  if (x.gate) run(1, lines * size, [&](Index, Index from, Index to) { open_gate(x, from, to); });
+  run(ceil_div(columns, strip_columns), lines, [&](Index strip, Index from, Index to) {
+    const Index column = strip * strip_columns;
+    for (Index line = from; line < to; line += lines_per_product)
+      matmul(std::min(lines_per_product, to - line), std::min(strip_columns, columns - column), size,
+             {x.result() + line * size, size, 1}, basis.last.from(0, column),
+             {spectrum + line * columns + column, columns});
+  });
 }
 
 }  // namespace
 
-void analyze(const Basis& basis, Index planes, const float* x, const float* gate, float* gated, float* spectrum,
-             int threads) {
-  const Index points = basis.points(), group = basis.one_dimensional() ? lines_per_product : 1;
-  parallel(threads_for(threads, double(planes) * points * basis.columns), [&](Worker worker) {
-    [[maybe_unused]] const FlushDenormals flush;
-    const auto [first, last] = worker.share(planes);
-    for (Index plane = first; plane < last; plane += group) {
-      const Index count = std::min(group, last - plane), start = plane * points;
-      if (gate)
-        for_each_vector(count * points, [&](Index at, int active) PICP_INLINE_LAMBDA {
-          store(gated + start + at, load(x + start + at, active) * load(gate + start + at, active), active);
-        });
-      const float* in = (gate ? gated : x) + start;
-      float* out = spectrum + plane * basis.spectrum_floats();
-      if (basis.one_dimensional())
-        matmul(count, basis.columns, points, {in, points, 1}, basis.last, {out, basis.columns});
-      else
-        analyze_plane(basis, in, out);
+void analyze(const Basis& basis, Index planes, Gated x, float* spectrum, int threads) {
+  threads = threads_for(threads, double(planes) * basis.points() * basis.columns);
+  if (basis.one_dimensional()) return analyze_lines(basis, planes, x, spectrum, Together{threads});
+
+  // A thread keeps a whole plane in its own cache. The planes that do not go round are split among all.
+  const Index left = planes % threads, parts = std::min<Index>(left * basis.points() / smallest_part, threads);
+  const Index whole = parts > left ? planes - left : planes;
+  if (whole > 0)
+    Together{threads}(1, whole, [&](Index, Index first, Index last) {
+      for (Index plane = first; plane < last; ++plane) analyze_planes(basis, plane, 1, x, spectrum, Alone{});
+    });
+  if (whole < planes) analyze_planes(basis, whole, left, x, spectrum, Together{int(parts)});
+}
+
+void compress(const Basis& shapes, Index lines, Index points, Gated x, float* moments, int threads) {
+  const Index length = shapes.size, rank = shapes.columns, blocks = ceil_div(points, length);
+  const Together run{threads_for(threads, double(lines) * points * rank)};
+  run(lines, blocks, [&](Index line, Index from, Index to) {
+    for (Index block = from; block < to; block += lines_per_product) {
+      const Index start = line * points + block * length;
+      const Index count = std::min(std::min(lines_per_product, to - block) * length, points - block * length);
+      const Rows<float> out{moments + (line * blocks + block) * rank, rank};
+      const Index full = count / length, rest = count % length;
+      open_gate(x, start, start + count);
+      matmul(full, rank, length, {x.result() + start, length, 1}, shapes.last, out);
+      if (rest) matmul(1, rank, rest, {x.result() + start + full * length, 0, 1}, shapes.last, out.from(full, 0));
     }
   });
 }

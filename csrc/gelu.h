@@ -48,7 +48,7 @@ class Gelu {
  public:
   PICP_INLINE explicit Gelu(const Batch& z)
       : z_(z),
-        size_(batch_of([&](int i) PICP_INLINE_LAMBDA { return min(abs(z[i]), splat(6.f)); })),
+        size_(batch_of([&](int i) PICP_INLINE_LAMBDA { return min(splat(6.f), abs(z[i])); })),
         tail_(exp2(polynomial(size_, -1.f, -1.15110521f, -0.459208197f, -0.0524961788f, 0.00706342091f,
                               -0.000136937017f, -0.000186179956f, 3.93776281e-5f, -2.83490733e-6f))) {}
 

@@ -75,13 +75,16 @@ void mix(ModeMatrix a, ModeMatrix b, Index floats, float* out, int threads) {
       pairs_of(1, b_sign),
       pairs_of(-a_sign * b_sign, a_sign)};
 
-  const Index panels = ceil_div(columns, tile_columns), chunks = ceil_div(floats, chunk_floats);
-  const Index chunk = round_up(ceil_div(floats, chunks), 16);
-  parallel(threads_for(threads, 2. * rows * columns * product.depth * floats), [&](Worker worker) {
+  // Chunks shrink, down to a cache line, until every thread has several items.
+  threads = threads_for(threads, 2. * rows * columns * product.depth * floats);
+  const Index panels = ceil_div(columns, tile_columns), lines = ceil_div(floats, 16);
+  const Index chunks = std::clamp(ceil_div(4 * threads, panels), ceil_div(floats, chunk_floats), lines);
+  parallel(threads, [&](Worker worker) {
     [[maybe_unused]] const FlushDenormals flush;
     const auto [first, last] = worker.share(chunks * panels);
     for (Index item = first; item < last; ++item) {
-      const Index start = item / panels * chunk, length = std::min(chunk, floats - start);
+      const Index chunk = item / panels, start = lines * chunk / chunks * 16;
+      const Index length = std::min(lines * (chunk + 1) / chunks * 16, floats) - start;
       Index column = item % panels * tile_columns;
       if (column + tile_columns <= columns)
         multiply_panel<tile_columns>(product, 0, rows, column, start, length);

@@ -34,9 +34,16 @@ struct Basis {
   bool one_dimensional() const { return outer.trivial() && inner.trivial(); }
 };
 
-// The spectrum of each of `planes` scalar fields. Given a gate, that of x * gate, which is kept in `gated`.
-void analyze(const Basis& basis, Index planes, const float* x, const float* gate, float* gated, float* spectrum,
-             int threads);
+// A field, or given a gate, its product with that, which is kept.
+struct Gated {
+  const float *values, *gate;
+  float* product;
+
+  const float* result() const { return gate ? product : values; }
+};
+
+// The spectrum of each of `planes` scalar fields.
+void analyze(const Basis& basis, Index planes, Gated x, float* spectrum, int threads);
 
 // The 1x1 convolution that runs beside the spectral one. x may be absent.
 struct Skip {
@@ -46,8 +53,14 @@ struct Skip {
 
 // finish(adjoint of analyze(spectrum) + skip), written once.
 // The workspace has samples * outer.rows() * inner.rows() rows, of channels * columns floats and a vector more.
+// One axis needs none.
 void synthesize(const Basis& basis, Index samples, const float* spectrum, Rows<float> workspace, Skip skip,
                 Epilogue finish, int threads);
+
+// The same two for a long line that is cut into blocks, of which the last may be short. `shapes` is a
+// basis of one axis that serves every block, and the moments are (lines, blocks, shapes.columns).
+void compress(const Basis& shapes, Index lines, Index points, Gated x, float* moments, int threads);
+void expand(const Basis& shapes, Index samples, const float* moments, Skip skip, Epilogue finish, int threads);
 
 // A matrix of complex vectors, one lane pair per mode, or the conjugate transpose of one.
 struct ModeMatrix {

@@ -47,8 +47,8 @@ class Tables {
 };
 
 template <class Points, class Modes>
-void require_pair(const Basis& basis, const Grid<Points>& field, const Grid<Modes>& spectrum) {
-  require(field_of(field).points == basis.points() && field_of(spectrum).points == basis.spectrum_floats() &&
+void require_pair(const Grid<Points>& field, Index points, const Grid<Modes>& spectrum, Index floats) {
+  require(field_of(field).points == points && field_of(spectrum).points == floats &&
               field.shape(0) == spectrum.shape(0) && field.shape(1) == spectrum.shape(1),
           "the field or the spectrum does not fit the basis");
 }
@@ -61,31 +61,65 @@ nb::capsule bind_tables(std::vector<Table> leading, std::vector<std::vector<std:
           [](void* tables) noexcept { delete static_cast<Tables*>(tables); }};
 }
 
-void bind_analyze(nb::capsule tables, Grid<const float> x, std::optional<Grid<const float>> gate,
-                  std::optional<Grid<float>> gated, Grid<float> spectrum, int threads) {
-  const Basis basis = tables_in(tables).for_analysis();
-  require_pair(basis, x, spectrum);
-  require(gate.has_value() == gated.has_value(), "a gate needs a place for its result");
-  const nb::gil_scoped_release unlocked;
-  analyze(basis, x.shape(0) * x.shape(1), x.data(), twin_of(gate, x).data, twin_of(gated, x).data, spectrum.data(),
-          threads);
+using Input = std::optional<Grid<const float>>;
+using Output = std::optional<Grid<float>>;
+using Bias = OptionalTensor<const float, 1>;
+
+Gated gated_of(const Grid<const float>& x, const Input& gate, const Output& product) {
+  require(gate.has_value() == product.has_value(), "a gate needs a place for its result");
+  return {x.data(), twin_of(gate, x).data, twin_of(product, x).data};
 }
 
-void bind_synthesize(nb::capsule tables, Grid<const float> spectrum, Tensor<float, 2> workspace,
-                     std::optional<Grid<const float>> x, std::optional<Matrix> weight,
-                     OptionalTensor<const float, 1> bias, bool gelu, Grid<float> out, std::optional<Grid<float>> slope,
-                     int threads) {
-  const Basis basis = tables_in(tables).for_synthesis();
-  require_pair(basis, out, spectrum);
-  const Index samples = out.shape(0), channels = out.shape(1);
-  require(Index(workspace.shape(0)) == samples * basis.outer.rows() * basis.inner.rows() &&
-              Index(workspace.shape(1)) >= channels * basis.columns && workspace.shape(1) % lanes == 0,
-          "the workspace is too small");
+Skip skip_of(const Input& x, const std::optional<Matrix>& weight, const Grid<float>& out) {
   require(x.has_value() == weight.has_value(), "a skip has an input and a weight");
-  const Skip skip = x ? Skip{field_like(*x, out), weight_of(*weight, channels, x->shape(1))} : Skip{};
-  const Epilogue finish{bias ? bias_of(*bias, channels) : nullptr, gelu, field_of(out), twin_of(slope, out)};
+  return x ? Skip{field_like(*x, out), weight_of(*weight, out.shape(1), x->shape(1))} : Skip{};
+}
+
+Epilogue epilogue_of(const Bias& bias, bool gelu, const Grid<float>& out, const Output& slope) {
+  return {bias ? bias_of(*bias, out.shape(1)) : nullptr, gelu, field_of(out), twin_of(slope, out)};
+}
+
+void bind_analyze(nb::capsule tables, Grid<const float> x, Input gate, Output gated, Grid<float> spectrum,
+                  int threads) {
+  const Basis basis = tables_in(tables).for_analysis();
+  require_pair(x, basis.points(), spectrum, basis.spectrum_floats());
   const nb::gil_scoped_release unlocked;
-  synthesize(basis, samples, spectrum.data(), {workspace.data(), Index(workspace.shape(1))}, skip, finish, threads);
+  analyze(basis, x.shape(0) * x.shape(1), gated_of(x, gate, gated), spectrum.data(), threads);
+}
+
+void bind_synthesize(nb::capsule tables, Grid<const float> spectrum, Tensor<float, 2> workspace, Input x,
+                     std::optional<Matrix> weight, Bias bias, bool gelu, Grid<float> out, Output slope, int threads) {
+  const Basis basis = tables_in(tables).for_synthesis();
+  require_pair(out, basis.points(), spectrum, basis.spectrum_floats());
+  const Index samples = out.shape(0), pitch = workspace.shape(1);
+  require(basis.one_dimensional() || (Index(workspace.shape(0)) == samples * basis.outer.rows() * basis.inner.rows() &&
+                                      pitch >= Index(out.shape(1)) * basis.columns && pitch % lanes == 0),
+          "the workspace is too small");
+  const nb::gil_scoped_release unlocked;
+  synthesize(basis, samples, spectrum.data(), {workspace.data(), pitch}, skip_of(x, weight, out),
+             epilogue_of(bias, gelu, out, slope), threads);
+}
+
+template <class Points, class Moments>
+void require_blocks(const Basis& shapes, const Grid<Points>& field, const Grid<Moments>& moments) {
+  const Index points = field_of(field).points;
+  require_pair(field, points, moments, ceil_div(points, shapes.size) * shapes.columns);
+}
+
+void bind_compress(nb::capsule tables, Grid<const float> x, Input gate, Output gated, Grid<float> moments,
+                   int threads) {
+  const Basis shapes = tables_in(tables).for_analysis();
+  require_blocks(shapes, x, moments);
+  const nb::gil_scoped_release unlocked;
+  compress(shapes, x.shape(0) * x.shape(1), field_of(x).points, gated_of(x, gate, gated), moments.data(), threads);
+}
+
+void bind_expand(nb::capsule tables, Grid<const float> moments, Input x, std::optional<Matrix> weight, Bias bias,
+                 bool gelu, Grid<float> out, Output slope, int threads) {
+  const Basis shapes = tables_in(tables).for_synthesis();
+  require_blocks(shapes, out, moments);
+  const nb::gil_scoped_release unlocked;
+  expand(shapes, out.shape(0), moments.data(), skip_of(x, weight, out), epilogue_of(bias, gelu, out, slope), threads);
 }
 
 void bind_mix(Grid<const float> a, bool a_adjoint, Grid<const float> b, bool b_adjoint, Grid<float> out, int threads) {
@@ -102,6 +136,8 @@ const Bindings bindings{[](nb::module_& module) {
   module.def("tables", &bind_tables);
   module.def("analyze", &bind_analyze);
   module.def("synthesize", &bind_synthesize);
+  module.def("compress", &bind_compress);
+  module.def("expand", &bind_expand);
   module.def("mix", &bind_mix, WithoutGil());
 }};
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from picp_fast import ops
+from picp_fast.nn.dropout import Dropout
 from picp_fast.nn.sizes import checked_modes, checked_size
 from picp_fast.nn.spectral_conv import SpectralConv
 from picp_fast.ops.layer import check_field, without_autocast
@@ -16,14 +17,14 @@ HEAD_WIDTH = 128
 
 
 class FourierBlock(nn.Module):
-    """`dropout(gelu(spectral(x) + skip(x)))` as one op. The two submodules only hold its parameters."""
+    """`gelu(spectral(x) + skip(x))` as one op, then dropout. `spectral` and `skip` only hold parameters."""
 
     def __init__(self, width: int, modes: Sequence[int], gelu: bool, dropout: float) -> None:
         super().__init__()
         self.spectral = SpectralConv(width, width, modes)
         self.skip = nn.Linear(width, width)
         self.gelu = gelu
-        self.dropout = nn.Dropout(dropout) if dropout else None
+        self.dropout = Dropout(dropout) if dropout else None
 
     def forward(self, x: Tensor, lift: Tensor | None = None) -> Tensor:
         """Given `lift`, a matrix `(width, channels)`, this is the block applied to `lift · x`.

@@ -2,7 +2,7 @@
 
 import importlib
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from types import ModuleType
@@ -41,8 +41,13 @@ def backend(name: Backend) -> Iterator[None]:
         _forced.name = previous
 
 
-def choose(x: Tensor, dtypes: Collection[torch.dtype] = UP_TO_FLOAT32) -> Backend:
-    """The backend for an op whose kernels take `dtypes`, called on `x`."""
+def choose(
+    x: Tensor, dtypes: Collection[torch.dtype] = UP_TO_FLOAT32, transformable: bool = False
+) -> Backend:
+    """The backend for an op whose kernels take `dtypes`, called on `x`.
+
+    A `transformable` op has rules for forward mode and torch.func.
+    """
     forced = _forced.name
     if forced == "reference":
         return forced
@@ -51,8 +56,8 @@ def choose(x: Tensor, dtypes: Collection[torch.dtype] = UP_TO_FLOAT32) -> Backen
         obstacle = f"it has no kernel for {x.dtype}"
     elif not (x.is_cpu or (x.is_cuda and forced != "cpu")):
         obstacle = f"the tensor is on {x.device}"
-    elif transforms_active():
-        obstacle = "torch.func and forward-mode derivatives need the reference"
+    elif transforms_active() and not (transformable and _rules_are_followed()):
+        obstacle = "this torch.func transform or forward-mode derivative needs the reference"
     if obstacle is None:
         return forced or ("cpu" if x.is_cpu else "triton")
     if forced is None:
@@ -65,12 +70,28 @@ def transforms_active() -> bool:
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
+def _rules_are_followed() -> bool:
+    if torch.compiler.is_compiling():
+        return False
+    transforms = torch._C._functorch.get_interpreter_stack() or ()
+    return all(t.key() != torch._C._functorch.TransformType.Functionalize for t in transforms)
+
+
 def define(schema: str, run: Any, fake: Any) -> Any:
     """Register an op with what runs it and what gives its results' shapes."""
     name = LIBRARY.define(schema)
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"picp_fast::{name}", fake, lib=LIBRARY)
     return getattr(torch.ops.picp_fast, name).default
+
+
+def define_layer(name: str, arguments: Sequence[str], results: str, run: Any, fake: Any) -> Any:
+    """Register an op that takes its backend last, and that `run` sees with contiguous tensors."""
+
+    def run_contiguous(*values: Any) -> Any:
+        return run(*[v.contiguous() if isinstance(v, Tensor) else v for v in values])
+
+    return define(f"{name}({', '.join(arguments)}, str backend) -> {results}", run_contiguous, fake)
 
 
 def implementation(op: str, name: str, x: Tensor) -> ModuleType:

@@ -22,7 +22,8 @@ class FusedLayer:
       for the backward pass, of which any may be None;
     - `fake` takes the same arguments and gives empty tensors of the same shapes;
     - `backward(g, x, *parameters, *saved, *options, wanted, backend)` gives a gradient for x and each
-      parameter, or None where it is not `wanted`.
+      parameter, or None where it is not `wanted`;
+    - `composed(x, *parameters, *options, backend)` gives y from primitives, for all other derivatives.
     """
 
     def __init__(
@@ -33,19 +34,20 @@ class FusedLayer:
         options: Sequence[str] = (),
         saved: int = 0,
         reference: Callable[..., Tensor],
+        composed: Callable[..., Tensor],
         forward: Callable[..., Any],
         fake: Callable[..., Any],
         backward: Callable[..., Gradients],
     ) -> None:
-        self._reference, self._backward = reference, backward
+        self._reference, self._composed, self._backward = reference, composed, backward
         self._tensors, self._saved = 1 + len(parameters), saved
         inputs = ["Tensor x", *parameters]
         extras = [f"Tensor? saved_{index}" for index in range(saved)]
         results = ", ".join(["Tensor", *["Tensor?"] * saved])
-        self._forward_op = _register(
+        self._forward_op = dispatch.define_layer(
             name, [*inputs, *options, "bool training"], f"({results})", forward, fake
         )
-        self._backward_op = _register(
+        self._backward_op = dispatch.define_layer(
             f"{name}_backward",
             ["Tensor g", *inputs, *extras, *options, "bool[] wanted"],
             "Tensor[]",
@@ -59,13 +61,15 @@ class FusedLayer:
     def __call__(self, x: Tensor, parameters: Sequence[Tensor | None], *options: Any) -> Tensor:
         autocast = _autocast_enabled(x)
         dtype = _result_dtype(x, parameters, autocast)
-        backend = dispatch.choose(x)
+        backend = dispatch.choose(x, transformable=True)
         precise = torch.promote_types(dtype, torch.float32)
         parameters = [p if p is None else _converted(p, precise) for p in parameters]
         x = _converted(x, dtype if backend == "triton" else precise)
         with without_autocast(x):
             if backend == "reference" or len(x) == 0:
                 return self._reference(x.to(precise), *parameters, *options).to(dtype)
+            if dispatch.transforms_active():
+                return self._composed(x, *parameters, *options, backend).to(dtype)
             training = torch.is_grad_enabled() and any(
                 t is not None and t.requires_grad for t in (x, *parameters)
             )
@@ -89,18 +93,18 @@ class FusedLayer:
         if ctx.training and not (torch.is_grad_enabled() or dispatch.transforms_active() or batched):
             gradients = iter(self._backward_op(g, *tensors, *ctx.options, wanted, ctx.backend))
         else:
-            gradients = iter(self._reference_gradients(g, tensors[: self._tensors], ctx.options, wanted))
+            gradients = iter(self._composed_gradients(g, tensors[: self._tensors], ctx, wanted))
         return tuple(next(gradients) if need else None for need in needed)
 
-    def _reference_gradients(
-        self, g: Tensor, inputs: Sequence[Any], options: Sequence[Any], wanted: Sequence[bool]
+    def _composed_gradients(
+        self, g: Tensor, inputs: Sequence[Any], ctx: Any, wanted: Sequence[bool]
     ) -> Sequence[Tensor]:
         """Gradients that can be differentiated again."""
         create_graph = torch.is_grad_enabled()
         with torch.enable_grad(), without_autocast(g):
             # Aliases make these partial derivatives, although x may itself depend on a parameter.
             inputs = [t.view_as(t) if want else t for t, want in zip(inputs, wanted, strict=True)]
-            y = self._reference(inputs[0].float(), *inputs[1:], *options).to(g.dtype)
+            y = self._composed(*inputs, *ctx.options, ctx.backend)
         chosen = [t for t, want in zip(inputs, wanted, strict=True) if want]
         return torch.autograd.grad(y, chosen, g, create_graph=create_graph)
 
@@ -110,15 +114,6 @@ class FusedLayer:
     def _fake_gradients(self, g: Tensor, *arguments: Any) -> list[Tensor]:
         inputs, wanted = arguments[: self._tensors], arguments[-2]
         return [t.new_empty(t.shape) for t, want in zip(inputs, wanted, strict=True) if want]
-
-
-def _register(
-    name: str, arguments: Sequence[str], results: str, run: Callable[..., Any], fake: Callable[..., Any]
-) -> Any:
-    def run_contiguous(*values: Any) -> Any:
-        return run(*[v.contiguous() if isinstance(v, Tensor) else v for v in values])
-
-    return dispatch.define(f"{name}({', '.join(arguments)}, str backend) -> {results}", run_contiguous, fake)
 
 
 def _autocast_enabled(x: Tensor) -> bool:

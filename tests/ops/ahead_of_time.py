@@ -32,6 +32,12 @@ def channel_mlp(width):
     pf.ops.mlp(*tensors, gelu=True).sum().backward()
 
 
+def dropout_and_second_derivatives():
+    x = torch.zeros(1, 1, 64, 64, requires_grad=True)
+    (slope,) = torch.autograd.grad(pf.FNO(1, 1, (12, 12), dropout=0.1)(x).sum(), x, create_graph=True)
+    slope.sum().backward()
+
+
 def selection():
     for dtype in (torch.float32, torch.float64):
         scores = torch.zeros(200, 4096, dtype=dtype)
@@ -58,7 +64,7 @@ def elasticity_and_differences():
 def main_configurations():
     for shape in SHAPES:
         model(shape.width, shape.grid, shape.modes, batch=min(shape.batch, 8))
-    channel_mlp(32), selection(), diffusion(), elasticity_and_differences()
+    channel_mlp(32), dropout_and_second_derivatives(), selection(), diffusion(), elasticity_and_differences()
 
 
 def largest_tiles():

@@ -173,9 +173,17 @@ def test_each_gradient_alone(device, wanted):
     assert_matches_reference(function, [tensors[wanted]], device)
 
 
-@pytest.mark.parametrize("threads", [1, 3, 7])
+@pytest.mark.parametrize("threads", [1, 3, 7, 40])
 @pytest.mark.parametrize(
-    ("grid", "modes"), [((1500,), (20,)), ((37, 70), (10, 6)), ((14, 13, 20), (6, 6, 4))]
+    ("grid", "modes"),
+    [
+        ((1500,), (20,)),
+        ((300,), (50,)),
+        ((37, 70), (10, 6)),
+        ((14, 13, 20), (6, 6, 4)),
+        pytest.param((90, 150), (10, 6), id="planes that threads share"),
+        pytest.param((23, 19, 30), (6, 6, 4), id="volumes that threads share"),
+    ],
 )
 def test_any_thread_count(set_threads, threads, grid, modes):
     set_threads(threads)

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from picp_fast.ops import dispatch, memory
+from picp_fast.ops import dispatch, elementwise, memory
 from picp_fast.ops.layer import FusedLayer, Gradients, check_field, check_parameter
 from picp_fast.ops.pointwise import reference
+from picp_fast.ops.primitive import Bilinear
 
 # A GPU holds the fused layer's inputs and outputs in registers. Past this width arithmetic dominates anyway.
 _WIDEST_FUSED = {"triton": 64}
@@ -40,7 +41,7 @@ def mlp(
         raise ValueError("expected a residual and its gate together, and a last GELU only with them")
     check_parameter("residual", residual, *_output_shape(x, w2))
     check_parameter("gate", gate, len(w2))
-    if max(w1.shape[1], len(w2)) > _WIDEST_FUSED.get(dispatch.choose(x), math.inf):
+    if max(w1.shape[1], len(w2)) > _WIDEST_FUSED.get(dispatch.choose(x, transformable=True), math.inf):
         y = linear(functional.gelu(linear(x, w1, b1)), w2, b2)
         return reference.add_residual(y, residual, gate, gelu)
     return _mlp(x, (w1, b1, w2, b2, residual, gate), gelu)
@@ -97,10 +98,34 @@ def _mlp_backward(g: Tensor, x: Tensor, *arguments: Any) -> Gradients:
     return dx, *kernels.mlp_backward(g, x, *layers, dx), dresidual, dgate
 
 
+class _Product(Bilinear):
+    def run(self, *arguments: Any) -> Tensor:
+        x, weight, g, bias, _, backend = arguments
+        if g is None:
+            return _linear_forward(x, weight, bias, False, backend)
+        if x is None:
+            return _linear_forward(g, weight.T, None, False, backend)
+        gradient: Tensor = dispatch.implementation("pointwise", backend, x).linear_gradients(g, x)[0]
+        return gradient
+
+
+def composed_linear(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str) -> Tensor:
+    return _product(x, weight, None, bias, list(_output_shape(x, weight)), backend)
+
+
+def _composed_mlp(x: Tensor, *arguments: Any) -> Tensor:
+    w1, b1, w2, b2, residual, gate, gelu, backend = arguments
+    y = composed_linear(elementwise.gelu(composed_linear(x, w1, b1, backend), backend), w2, b2, backend)
+    y = reference.add_residual(y, residual, gate, gelu=False)
+    return elementwise.gelu(y, backend) if gelu else y
+
+
+_product = _Product("linear_form")
 _linear = FusedLayer(
     "linear",
     parameters=("Tensor weight", "Tensor? bias"),
     reference=reference.linear,
+    composed=composed_linear,
     forward=_linear_forward,
     fake=lambda x, weight, *_: x.new_empty(_output_shape(x, weight)),
     backward=_linear_backward,
@@ -111,6 +136,7 @@ _mlp = FusedLayer(
     options=("bool gelu",),
     saved=1,
     reference=reference.mlp,
+    composed=_composed_mlp,
     forward=_mlp_forward,
     fake=_mlp_fake,
     backward=_mlp_backward,

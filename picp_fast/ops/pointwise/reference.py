@@ -6,7 +6,8 @@ from torch.nn import functional
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return add_bias(torch.einsum("oi,bi...->bo...", weight, x), bias)
+    y = torch.bmm(weight.expand(x.shape[0], -1, -1), x.flatten(2))  # einsum would transpose both fields
+    return add_bias(y.unflatten(2, x.shape[2:]), bias)
 
 
 def mlp(

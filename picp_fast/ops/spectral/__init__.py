@@ -1,29 +1,11 @@
-"""The spectral convolution, alone or as a whole Fourier block.
-
-Each backend provides three steps, on spectra stored as `(batch, channels, *modes, 2)` in float32:
-
-- `analyze(x, basis, gate, gated, spectrum)`: the truncated transform of x, or of `gated = x * gate`;
-- `mix(a, a_adjoint, b, b_adjoint, out)`: a matrix product over the first two axes, for each mode;
-- `synthesize(spectrum, basis, x, skip, bias, gelu, out, slope)`: the transform's adjoint, plus the 1x1
-  convolution of x and the bias, through GELU, whose slope is kept if there is a place for it.
-
-The backward pass is the same three steps with the two bases exchanged.
-"""
+"""The spectral convolution, alone or as a whole Fourier block."""
 
 from collections.abc import Sequence
-from functools import lru_cache
-from types import ModuleType
-from typing import Any
 
-import torch
 from torch import Tensor
 
-from picp_fast.ops import dispatch, memory
-from picp_fast.ops.layer import FusedLayer, Gradients, check_field, check_parameter
-from picp_fast.ops.spectral import fft, reference
-from picp_fast.ops.spectral.basis import Basis, layer_bases
-
-_LARGEST_TABLE = 1 << 22  # modes times points on one axis; larger tables fall out of every cache
+from picp_fast.ops.layer import check_field, check_parameter
+from picp_fast.ops.spectral import passes
 
 
 def spectral_conv(
@@ -65,7 +47,7 @@ def spectral_conv(
         smallest = tuple([min(sizes) for sizes in zip(grid, output_grid, strict=True)])
     weight = _cropped(weight, smallest, leading=frequencies is None)
     listed = [] if frequencies is None else _listed(frequencies, weight.shape[2:-2], grid, output_grid)
-    return _spectral_conv(x, (weight, skip, bias), output_grid, gelu, listed)
+    return passes.layer(x, (weight, skip, bias), output_grid, gelu, listed)
 
 
 def _listed(
@@ -90,103 +72,3 @@ def _cropped(weight: Tensor, grid: Sequence[int], leading: bool) -> Tensor:
         if modes > grid[axis]:
             weight = weight.narrow(2 + axis, modes // 2 - grid[axis] // 2, grid[axis])
     return weight.narrow(-2, 0, grid[-1] // 2 + 1) if last > grid[-1] // 2 + 1 else weight
-
-
-@lru_cache(maxsize=256)
-def _plan(
-    grid: Sequence[int],
-    output_grid: Sequence[int],
-    modes: Sequence[int],
-    listed: Sequence[int],
-    kernels: ModuleType,
-) -> tuple[Basis, Basis, ModuleType]:
-    """The two bases, and the module that transforms with them."""
-    source, target = layer_bases(grid, output_grid, modes, listed)
-    tables_pay = all(
-        basis.highest(axis) <= min(kernels.MOST_MODES, _LARGEST_TABLE // size)
-        for basis in (source, target)
-        for axis, size in enumerate(basis.grid)
-    )
-    return source, target, kernels if tables_pay else fft
-
-
-def _forward(
-    x: Tensor,
-    weight: Tensor,
-    skip: Tensor | None,
-    bias: Tensor | None,
-    output_grid: Sequence[int],
-    gelu: bool,
-    listed: Sequence[int],
-    training: bool,
-    backend: str,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    kernels = dispatch.implementation("spectral", backend, x)
-    (batch, inputs, *grid), (_, outputs, *modes, _) = x.shape, weight.shape
-    source, target, transforms = _plan(tuple(grid), tuple(output_grid), tuple(modes), tuple(listed), kernels)
-
-    spectrum: Tensor | None = memory.empty((batch, inputs, *modes, 2), weight)
-    transforms.analyze(x, source, None, None, spectrum)
-    mixed = memory.empty((batch, outputs, *modes, 2), weight)
-    kernels.mix(spectrum, False, weight, False, mixed)
-    spectrum = spectrum if training else None
-    y = memory.empty((batch, outputs, *output_grid), x)
-    slope = memory.empty(y.shape, y) if gelu and training else None
-    transforms.synthesize(mixed, target, None if skip is None else x, skip, bias, gelu, y, slope)
-    return y, spectrum, slope
-
-
-def _fake_forward(x: Tensor, weight: Tensor, *arguments: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    *_, output_grid, gelu, _, training, _ = arguments
-    y = x.new_empty(x.shape[0], weight.shape[1], *output_grid)
-    spectrum = weight.new_empty(*x.shape[:2], *weight.shape[2:]) if training else None
-    return y, spectrum, torch.empty_like(y) if gelu and training else None
-
-
-def _backward(
-    g: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    skip: Tensor | None,
-    bias: Tensor | None,
-    spectrum: Tensor,
-    slope: Tensor | None,
-    output_grid: Sequence[int],
-    gelu: bool,
-    listed: Sequence[int],
-    wanted: Sequence[bool],
-    backend: str,
-) -> Gradients:
-    kernels = dispatch.implementation("spectral", backend, x)
-    source, target, transforms = _plan(x.shape[2:], g.shape[2:], weight.shape[2:-1], tuple(listed), kernels)
-    dx = dweight = dskip = dbias = None
-
-    dz = g if slope is None else memory.empty(g.shape, g)
-    dmixed = memory.empty((*g.shape[:2], *weight.shape[2:]), weight)
-    transforms.analyze(g, target, slope, None if slope is None else dz, dmixed)
-    if wanted[2] or wanted[3]:
-        if skip is None:
-            dbias = dz.sum([0, *range(2, dz.ndim)], dtype=torch.float32)
-        else:
-            dskip, dbias = dispatch.implementation("pointwise", backend, x).linear_gradients(dz, x)
-    if wanted[1]:
-        dweight = memory.empty(weight.shape, weight)
-        kernels.mix(spectrum, True, dmixed, False, dweight)
-    if wanted[0]:
-        dspectrum, dx = memory.empty(spectrum.shape, spectrum), memory.empty(x.shape, x)
-        kernels.mix(dmixed, False, weight, True, dspectrum)
-        through_skip = (None, None) if skip is None else (dz, skip.T)
-        transforms.synthesize(dspectrum, source, *through_skip, None, False, dx, None)
-    return dx, dweight, dskip, dbias
-
-
-_spectral_conv = FusedLayer(
-    "spectral_conv",
-    parameters=("Tensor weight", "Tensor? skip", "Tensor? bias"),
-    options=("SymInt[] output_grid", "bool gelu", "int[] listed"),
-    saved=2,
-    reference=reference.spectral_conv,
-    forward=_forward,
-    fake=_fake_forward,
-    backward=_backward,
-)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+LARGEST_TABLE = 1 << 22  # modes times points on one axis; larger tables fall out of every cache
+
 
 class Basis(NamedTuple):
     """The truncated transform X[k] = gain(k) · Σ x[n] exp(-2πi k·n / grid), and its adjoint.
@@ -23,6 +25,13 @@ class Basis(NamedTuple):
     def highest(self, axis: int) -> int:
         return max(map(abs, self.frequencies[axis]))
 
+    def suits_tables(self, most_modes: int) -> bool:
+        """Whether no axis has more modes per corner than this, or than make its table too large."""
+        return all(
+            self.highest(axis) <= min(most_modes, LARGEST_TABLE // size)
+            for axis, size in enumerate(self.grid)
+        )
+
     def slots(self, axis: int) -> list[int]:
         """Where the spectrum keeps each of the frequencies -highest..highest; -1 if nowhere."""
         kept, highest = self.frequencies[axis], self.highest(axis)
@@ -32,13 +41,16 @@ class Basis(NamedTuple):
         """`(2, highest + 1, size)`: the cosines, then the sines."""
         return _waves(range(self.highest(axis) + 1), self.grid[axis])
 
-    def last_table(self) -> NDArray[np.float64]:
-        """`(2 · modes, size)`: rows that give a real part and an imaginary part in turn."""
+    def last_table(self, step: int = 1) -> NDArray[np.float64]:
+        """`(2 · modes, size)`: rows that give a real part and an imaginary part in turn.
+
+        With a `step`, only the columns that are multiples of it.
+        """
         kept, size = self.frequencies[-1], self.grid[-1]
-        waves = _waves(kept, size)
+        waves = _waves(kept, size, step)
         if self.normalized:
             waves *= np.where(2 * np.array(kept) % size == 0, 1, 2)[:, None] / math.prod(self.grid)
-        return np.stack([waves[0], -waves[1]], axis=1).reshape(-1, size)
+        return np.stack([waves[0], -waves[1]], axis=1).reshape(2 * len(kept), -1)
 
 
 def layer_bases(
@@ -58,8 +70,8 @@ def layer_bases(
     )
 
 
-def _waves(frequencies: Sequence[int], size: int) -> NDArray[np.float64]:
-    angles = 2 * np.pi * (np.outer(frequencies, np.arange(size)) % size) / size
+def _waves(frequencies: Sequence[int], size: int, step: int = 1) -> NDArray[np.float64]:
+    angles = 2 * np.pi * (np.outer(frequencies, np.arange(0, size, step)) % size) / size
     waves = np.stack([np.cos(angles), np.sin(angles)])
     # sin(π) must be exactly 0, or gradients that should vanish become noise, which Adam amplifies.
     return np.where(np.abs(waves) < 1e-15, 0, waves)

@@ -32,7 +32,9 @@ def spectral_conv(
 
 def analyze(x: Tensor, basis: Basis) -> Tensor:
     """The transform that `basis` describes."""
-    spectrum = torch.fft.rfft(x)[..., : len(basis.frequencies[-1])] * _gains(basis, x)
+    spectrum = torch.fft.rfft(x)[..., : len(basis.frequencies[-1])]
+    if basis.normalized:
+        spectrum = spectrum * _by_frequency(basis, x, 1 / math.prod(basis.grid), 2 / math.prod(basis.grid))
     for axis in range(-len(basis.grid), -1):
         spectrum = torch.fft.fft(spectrum, dim=axis).index_select(axis, _bins(basis, axis, x))
     return spectrum
@@ -47,9 +49,11 @@ def synthesize(spectrum: Tensor, basis: Basis) -> Tensor:
         spectrum = torch.fft.ifft(spectrum, dim=axis, norm="forward")
     # irfft counts a bin twice unless it is its own mirror image. Those must be real: cuFFT and the
     # CPU's libraries disagree on what to do otherwise.
-    counts = _counts(basis, spectrum.real)
-    gains = _gains(basis, counts) / counts
-    spectrum = torch.complex(spectrum.real * gains, spectrum.imag * (gains * (counts - 1)))
+    own, paired = [1 / math.prod(basis.grid)] * 2 if basis.normalized else (1, 0.5)
+    real, imaginary = spectrum.real, spectrum.imag
+    spectrum = torch.complex(
+        real * _by_frequency(basis, real, own, paired), imaginary * _by_frequency(basis, real, 0, paired)
+    )
     return torch.fft.irfft(spectrum, n=basis.grid[-1], norm="forward")
 
 
@@ -60,10 +64,9 @@ def _bins(basis: Basis, axis: int, like: Tensor) -> Tensor:
     return torch.tensor(kept, device=like.device) % basis.grid[axis]
 
 
-def _counts(basis: Basis, like: Tensor) -> Tensor:
-    """How many frequencies each one of the last axis stands for."""
-    return 1 + (2 * _bins(basis, -1, like) % basis.grid[-1] != 0).to(like.dtype)
-
-
-def _gains(basis: Basis, like: Tensor) -> Tensor | float:
-    return _counts(basis, like) / math.prod(basis.grid) if basis.normalized else 1.0
+def _by_frequency(basis: Basis, like: Tensor, own: float, paired: float) -> Tensor:
+    """For the last axis: `own` where a frequency is its own mirror image, and `paired` elsewhere."""
+    size = basis.grid[-1]
+    values = torch.full((len(basis.frequencies[-1]),), paired, dtype=like.dtype, device=like.device)
+    values[:: size if size % 2 else size // 2].fill_(own)
+    return values
