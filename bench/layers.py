@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +34,11 @@ class Shape:
         return self.width**2 * (2 * self.modes) ** len(self.grid)
 
     @property
+    def unchecked(self) -> tuple[str, ...]:
+        """On an odd leading axis neuraloperator 2.0.0 shifts every frequency by one, for the same work."""
+        return ("neuraloperator",) if any(size % 2 for size in self.grid[:-1]) else ()
+
+    @property
     def layer_flops(self) -> float:
         """Two transforms, by the cheaper of folded real tables and an FFT, and the complex products."""
         tables, kept = 0.0, 1.0
@@ -60,6 +66,9 @@ UNTUNED = [
     Shape(8, 32, (128, 128), 60),
     Shape(16, 32, (8192,), 64),
     Shape(4, 32, (4096,), 1024),
+    Shape(1, 20, (10007,), 100),
+    Shape(1, 16, (65536,), 256),
+    Shape(1, 16, (512, 512), 128),
     Shape(1, 12, (23, 97, 19), 5),
 ]
 
@@ -94,13 +103,19 @@ def training_step(model: nn.Module, x: Tensor, graph: bool) -> Run:
 Work = Callable[[nn.Module, Tensor, bool], Run]
 
 
-def contenders(whole: bool, shape: Shape, device: torch.device) -> tuple[Tensor, dict[str, nn.Module]]:
+def contenders(
+    whole: bool, shape: Shape, device: torch.device, **options: Any
+) -> tuple[Tensor, dict[str, nn.Module]]:
     """An input, and each library's layer or model with the same weights."""
     torch.manual_seed(0)
     modes = (shape.modes,) * len(shape.grid)
     with device:
         x = torch.randn(shape.batch, 1 if whole else shape.width, *shape.grid)
-        ours = pf.FNO(1, 1, modes, shape.width) if whole else pf.SpectralConv(shape.width, shape.width, modes)
+        ours = (
+            pf.FNO(1, 1, modes, shape.width, **options)
+            if whole
+            else pf.SpectralConv(shape.width, shape.width, modes)
+        )
     if device.type == "cuda":  # cuFFT departs from the CPU's result where these modes are not Hermitian
         for layer in ours.modules():
             if isinstance(layer, pf.SpectralConv):
@@ -127,9 +142,7 @@ def contest(work: Work, whole: bool, shape: Shape, device: torch.device, graph: 
         flops, floats = 2.5 * flops, 2 * floats + 7 * 4 * shape.weights
     elif work is both_ways:
         flops, floats = 2 * flops, 2 * floats + shape.weights
-    # On an odd leading axis neuraloperator 2.0.0 shifts every frequency by one, for the same work.
-    unchecked = ("neuraloperator",) if any(size % 2 for size in shape.grid[:-1]) else ()
-    return Contest(runs.pop("ours"), runs, flops=flops, bytes=4 * floats, unchecked=unchecked)
+    return Contest(runs.pop("ours"), runs, flops=flops, bytes=4 * floats, unchecked=shape.unchecked)
 
 
 WORKS: list[tuple[str, Work, bool, dict[str, float]]] = [

@@ -46,7 +46,7 @@ class ClassicLayer(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         axes = tuple(range(2, x.ndim))
-        spectrum = torch.fft.rfftn(x, dim=axes)
+        spectrum = torch.fft.rfftn(x.to(self.weights1.real.dtype), dim=axes)  # autocast gives it bfloat16
         mixed = spectrum.new_zeros(len(x), self.weights1.shape[1], *spectrum.shape[2:])
         for place, weight in zip(self.places, self.parameters(), strict=True):
             mixed[(..., *place)] = torch.einsum("bi...,io...->bo...", spectrum[(..., *place)], weight)
@@ -64,7 +64,7 @@ class ClassicFNO(nn.Module):
 
     def __init__(self, ours: pf.FNO) -> None:
         super().__init__()
-        self.padding = ours.padding
+        self.padding, self.dropout = ours.padding, nn.Dropout(ours.dropout)
         self.lift, self.hidden, self.output = map(copy.deepcopy, (ours.lift, ours.hidden, ours.output))
         self.spectral = nn.ModuleList(ClassicLayer(block.spectral) for block in ours.blocks)
         self.skips = nn.ModuleList(_convolution(block.skip) for block in ours.blocks)
@@ -82,6 +82,7 @@ class ClassicFNO(nn.Module):
             h = spectral(h) + skip(h.flatten(2)).view_as(h)
             if index < len(self.skips) - 1:
                 h = functional.gelu(h)
+            h = self.dropout(h)
         h = h[(..., *map(slice, grid))].movedim(1, -1)
         return self.output(functional.gelu(self.hidden(h))).movedim(-1, 1)
 

@@ -3,14 +3,16 @@
 import torch
 from torch._dynamo.exc import BackendCompilerFailed
 
-from bench import accelerate, elasticity, layers, quantile, residual
+from bench import accelerate, elasticity, features, layers, quantile, residual
 from bench.case import Case, Contest, Run
 
 
 def all_cases(device: torch.device) -> list[Case]:
     torch.backends.cudnn.allow_tf32 = False  # or the peers' convolutions would run in TF32
     return [
-        case for suite in (layers, accelerate, residual, elasticity, quantile) for case in suite.cases(device)
+        case
+        for suite in (layers, features, accelerate, residual, elasticity, quantile)
+        for case in suite.cases(device)
     ]
 
 
