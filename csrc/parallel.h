@@ -2,6 +2,7 @@
 #pragma once
 
 #include <omp.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <cstddef>
@@ -27,15 +28,24 @@ inline int threads_for(int threads, double operations) {
   return int(std::clamp(operations / operations_per_thread, 1.0, double(std::max(threads, 1))));
 }
 
+// Whether this process was forked from one whose kernels had started threads. GCC's OpenMP would wait for them for ever.
+inline bool threads_are_lost() {
+  static bool lost = false;
+  [[maybe_unused]] static const int watching = pthread_atfork(nullptr, nullptr, [] { lost = true; });
+  return lost;
+}
+
 // Runs body(worker) on at most `threads` threads. An exception cannot leave an OpenMP region, so it
 // is carried out by hand: running out of memory must reach Python as an error.
 template <class Body>
 void parallel(int threads, Body&& body) {
-  if (threads <= 1) return body(Worker{0, 1});
+  if (threads <= 1 || threads_are_lost()) return body(Worker{0, 1});
   std::exception_ptr failure;
-#pragma omp parallel num_threads(threads)
+  // The whole pool wakes: GCC's OpenMP would end the threads that a smaller team leaves out, scratch and all.
+#pragma omp parallel num_threads(std::max(threads, omp_get_max_threads()))
   try {
-    body(Worker{omp_get_thread_num(), omp_get_num_threads()});
+    const Worker worker{omp_get_thread_num(), std::min(threads, omp_get_num_threads())};
+    if (worker.index < worker.count) body(worker);
   } catch (...) {
 #pragma omp critical(picp_failure)
     failure = std::current_exception();
@@ -49,11 +59,12 @@ template <class T>
 class Scratch {
  public:
   T* reserve(Index count) {
-    if (count + lanes_of < T >> capacity_) {
+    const Index needed = count + lanes_of<T>;
+    if (sanitized ? needed != capacity_ : needed > capacity_) {  // spare room would hide an overrun
       capacity_ = 0;
       data_.reset();
-      data_.reset(new (cache_line) T[count + lanes_of<T>]());
-      capacity_ = count + lanes_of<T>;
+      data_.reset(new (cache_line) T[needed]());
+      capacity_ = needed;
     }
     return data_.get();
   }

@@ -19,6 +19,12 @@ namespace picp {
 
 using Index = std::int64_t;
 
+#if defined(__SANITIZE_ADDRESS__)
+constexpr bool sanitized = true;
+#else
+constexpr bool sanitized = false;
+#endif
+
 #if defined(__AVX512F__)
 constexpr int vector_bytes = 64, vector_registers = 32;
 #elif defined(__AVX2__)
@@ -79,7 +85,16 @@ PICP_INLINE Floats shuffle(Floats a, Floats b) {
 }
 
 // The first `count` lanes, 0 <= count <= lanes. Memory past them is not touched; they load as zero.
-#if defined(__AVX512F__)
+#if defined(__SANITIZE_ADDRESS__)  // which does not see masked instructions
+[[gnu::noinline]] inline Floats load(const float* from, int count) {
+  Floats v{};
+  for (int i = 0; i < count; ++i) v[i] = from[i];
+  return v;
+}
+[[gnu::noinline]] inline void store(float* to, Floats v, int count) {
+  for (int i = 0; i < count; ++i) to[i] = v[i];
+}
+#elif defined(__AVX512F__)
 PICP_INLINE Floats load(const float* from, int count) { return _mm512_maskz_loadu_ps((1u << count) - 1, from); }
 PICP_INLINE void store(float* to, Floats v, int count) { _mm512_mask_storeu_ps(to, (1u << count) - 1, v); }
 #elif defined(__AVX2__)
