@@ -49,6 +49,12 @@ def call(kernel: str, *arguments: object) -> Any:
     )
 
 
+@cache
+def pool() -> ModuleType:
+    """The library whose memory pool serves the kernels of every instruction set."""
+    return _load(_checked(_FROM_ENVIRONMENT or instruction_sets()[-1]))
+
+
 def _checked(name: str) -> str:
     if name not in instruction_sets():
         raise ValueError(

@@ -1,16 +1,15 @@
 import pytest
 import torch
 
-from picp_fast.ops import memory
+from picp_fast.ops import memory, native
 
 LIKE = torch.ones(1)
 MIB = 1 << 18  # in floats
 
 
 @pytest.fixture(autouse=True)
-def pool(monkeypatch):
-    monkeypatch.setattr(memory, "_pool", memory._Pool())
-    return memory._pool
+def _empty_pool():
+    memory.release_memory()
 
 
 def test_memory_is_reused_only_when_every_view_is_gone():
@@ -23,12 +22,16 @@ def test_memory_is_reused_only_when_every_view_is_gone():
     assert memory.empty((4, MIB), LIKE).data_ptr() == address != second.data_ptr()
 
 
-def test_changing_sizes_do_not_pile_up(pool):
-    for size in range(1, 40):
-        memory.empty((size, MIB // 4), LIKE)
-    assert 0 < sum(map(len, pool._idle)) <= 1.5 * 10 * 4 * MIB
-    memory.release_memory()
-    assert not pool._idle
+def test_changing_sizes_do_not_pile_up():
+    held = [
+        native.pool().lend(size << 20) for size in range(100, 4100, 100)
+    ]  # untouched, so they cost nothing
+    del held
+    assert 0 < native.pool().release() <= 2 << 30
+    for size in range(1, 1000):
+        native.pool().lend(size << 20)
+    assert 0 < native.pool().release() <= (1000 + 512) << 20
+    assert native.pool().release() == 0
 
 
 def test_a_tensor_holds_only_its_own_elements():
@@ -40,4 +43,3 @@ def test_a_tensor_holds_only_its_own_elements():
 def test_too_large_a_tensor_is_a_python_error():
     with pytest.raises(MemoryError, match="cannot allocate"):
         memory.empty((1 << 55,), LIKE)
-    assert memory._pool._peak_bytes == 0

@@ -1,0 +1,96 @@
+// Memory for output tensors: anonymous mappings, lent out and taken back when a tensor's storage dies.
+// In Python the taking back would be a finalizer, which swallows the KeyboardInterrupt of a Ctrl-C that falls in it.
+// All of this runs under the GIL, so a fork never finds it half done.
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <list>
+
+#include "python/binding.h"
+
+namespace picp::python {
+namespace {
+
+constexpr Index granule = 1 << 17, huge_page = 1 << 21;
+constexpr Index most_idle = Index(1) << 31;
+constexpr Index most_slack = 1 << 29;  // above what was ever in use at once
+
+struct Block {
+  void* data;
+  Index size;
+  std::list<Block>::iterator place{};  // stays valid as the block moves between lists
+};
+
+class Pool {
+ public:
+  Block* lend(Index wanted) {
+    const Index size = round_up(wanted, wanted >= 4 * huge_page ? huge_page : granule);
+    const Index peak = std::max(peak_bytes_, lent_bytes_ + size);
+    auto block = std::ranges::find(idle_, size, &Block::size);
+    if (block == idle_.end()) {
+      trim(peak + std::min(peak / 2, most_slack) - lent_bytes_ - size);
+      block = map(size);
+    }
+    idle_bytes_ -= size, lent_bytes_ += size, peak_bytes_ = peak;
+    lent_.splice(lent_.begin(), idle_, block);
+    return &*block;
+  }
+
+  void take_back(Block* block) noexcept {
+    idle_.splice(idle_.begin(), lent_, block->place);
+    idle_bytes_ += block->size, lent_bytes_ -= block->size;
+    trim(most_idle);
+  }
+
+  Index release() {
+    const Index freed = idle_bytes_;
+    trim(0);
+    peak_bytes_ = lent_bytes_;
+    return freed;
+  }
+
+ private:
+  std::list<Block>::iterator map(Index size) {
+    auto fresh = [&] { return mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0); };
+    std::list<Block> node{{fresh(), size}};
+    void*& data = node.front().data;
+    if (data == MAP_FAILED) trim(0), data = fresh();
+    if (data == MAP_FAILED) {
+      PyErr_Format(PyExc_MemoryError, "cannot allocate %lld bytes for an output tensor", static_cast<long long>(size));
+      throw nb::python_error();
+    }
+#if defined(MADV_HUGEPAGE)
+    madvise(data, size, MADV_HUGEPAGE);
+#endif
+    idle_.splice(idle_.begin(), node), idle_bytes_ += size;
+    return idle_.front().place = idle_.begin();
+  }
+
+  void trim(Index idle_bytes) noexcept {
+    for (; idle_bytes_ > idle_bytes; idle_.pop_back()) {
+      munmap(idle_.back().data, idle_.back().size);
+      idle_bytes_ -= idle_.back().size;
+    }
+  }
+
+  // The most recent first: it may still be in cache. Blocks move between the lists with no allocation, which could fail.
+  std::list<Block> idle_, lent_;
+  Index idle_bytes_ = 0, lent_bytes_ = 0, peak_bytes_ = 0;
+};
+
+Pool& pool = *new Pool;  // never destroyed, since tensors can outlive this library's statics
+
+nb::ndarray<nb::memview, std::uint8_t> lend(Index bytes) {
+  require(0 < bytes && bytes < Index(1) << 62, "the size of a tensor is out of range");
+  Block* block = pool.lend(bytes);
+  const nb::capsule lease(block, [](void* block) noexcept { pool.take_back(static_cast<Block*>(block)); });
+  return {block->data, {std::size_t(bytes)}, lease};
+}
+
+const Bindings bindings{[](nb::module_& m) {
+  m.def("lend", &lend);
+  m.def("release", [] { return pool.release(); });
+}};
+
+}  // namespace
+}  // namespace picp::python
