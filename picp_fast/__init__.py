@@ -5,6 +5,7 @@ from picp_fast.adapters import accelerate, acceleration_report
 from picp_fast.conformal import (
     AdaptivePredictor,
     Auto,
+    Calibrator,
     ConformalPredictor,
     Ensemble,
     Fraction,
@@ -37,6 +38,7 @@ __all__ = [
     "AdaptivePredictor",
     "Auto",
     "Burgers",
+    "Calibrator",
     "Channel",
     "ChannelsLast",
     "ConformalPredictor",

@@ -1,7 +1,9 @@
 """Error bands with a finite-sample guarantee: centre ± q · scale."""
 
 from picp_fast.conformal.adaptive import AdaptivePredictor
-from picp_fast.conformal.band import Band, Metrics
+from picp_fast.conformal.band import Band
+from picp_fast.conformal.calibrator import Calibrator
+from picp_fast.conformal.checks import FieldError
 from picp_fast.conformal.diagnostics import Diagnostics
 from picp_fast.conformal.evidence import Evidence
 from picp_fast.conformal.guarantees import (
@@ -22,22 +24,27 @@ from picp_fast.conformal.methods import (
     PICPNormalized,
     Standard,
 )
+from picp_fast.conformal.metrics import Metrics
 from picp_fast.conformal.modules import Rollout
 from picp_fast.conformal.predictor import ConformalPredictor
+from picp_fast.conformal.streaming.table import MEMORY_LIMIT
 from picp_fast.conformal.tuning import Tuning
 from picp_fast.conformal.uncertainty import Ensemble, MCDropout
 from picp_fast.conformal.weighted import WeightedPredictor
 
 __all__ = [
     "CQR",
+    "MEMORY_LIMIT",
     "PICP",
     "AdaptivePredictor",
     "Auto",
     "Band",
+    "Calibrator",
     "ConformalPredictor",
     "Diagnostics",
     "Ensemble",
     "Evidence",
+    "FieldError",
     "Fraction",
     "Guarantee",
     "MCDropout",

@@ -2,20 +2,22 @@
 
 import math
 import warnings
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from picp_fast.conformal.band import Band, Outline, field_means
-from picp_fast.conformal.calibration import Form, Scores, quantile
-from picp_fast.conformal.data import batches
-from picp_fast.conformal.evidence import Evidence, Observed
+from picp_fast.conformal.band import Band, Outline
+from picp_fast.conformal.calibration import Scores, quantile
+from picp_fast.conformal.data import as_batch
+from picp_fast.conformal.evidence import Evidence
 from picp_fast.conformal.guarantees import Fraction, Marginal, Simultaneous
+from picp_fast.conformal.metrics import field_means
 from picp_fast.conformal.predictor import ConformalPredictor, Model
 from picp_fast.conformal.ranks import Rational
+from picp_fast.conformal.streaming.table import Columns
+from picp_fast.conformal.streaming.tally import Tally, kept_of
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,7 @@ class AdaptivePredictor(ConformalPredictor):
             raise TypeError(
                 "update needs a band as this predictor's `predict` returned it, and then its truth"
             )
-        (batch,) = batches(band.prediction, y, max(len(band.prediction), 1), mask)
-        truth, mask = batch.truth_for(band.prediction)
+        truth, mask = as_batch((band.prediction, y), mask).truth_for(band.prediction)
         missed, values = (~band.covers(truth)).float(), band.outline.scores(truth)
         if isinstance(self.guarantee, Simultaneous | Fraction):
             misses = self.guarantee.field_scores(missed, mask).T.double()
@@ -69,18 +70,22 @@ class AdaptivePredictor(ConformalPredictor):
 
         old = self._window.to(values.device)
         new = Scores(values if mask is None else values.masked_fill_(~mask, 0), mask)
-        self._window = Scores.join([old, new]).select(slice(len(values), None))
+        self._window = Scores.join([old, new.condensed(self.guarantee, self.calibration.prescribed)]).select(
+            slice(len(values), None)
+        )
         self._levels = self._levels + self.rate * (float(self._alphas[0]) - misses.cpu()).sum(0)
         self._q = None
 
-    def _find_q(
-        self, form: Form, data: Iterable[Observed], prescribed: Tensor | None, tuning: Tensor | None
-    ) -> tuple[Scores, Tensor]:
-        scores, q = super()._find_q(form, data, prescribed, None)
+    def _kept(self, scores: Scores, evidence: Evidence, prescribed: Tensor | None) -> Columns:
+        return kept_of(scores.condensed(self.guarantee, prescribed), None, None)
+
+    def _find_q(self, tally: Tally, tuning: Tensor | None) -> Tensor:
+        scores = tally.scores()
+        q = quantile(scores, self.guarantee, self._alphas, tally.prescribed)
         count = 1 if isinstance(self.guarantee, Simultaneous) else q.shape[1]
         self._window, self._q = scores, q
         self._levels = torch.full((count,), float(self._alphas[0]), dtype=torch.float64)
-        return scores, q
+        return q
 
     def _band(self, evidence: Evidence, level: int) -> Band:
         outline = self.calibration.outline(evidence)
@@ -109,5 +114,6 @@ class AdaptivePredictor(ConformalPredictor):
         return self._window.state() | {"levels": self._levels, "rate": self._levels.new_tensor(self.rate)}
 
     def _restore(self, state: dict[str, Tensor]) -> None:
-        self._window, self._levels = Scores(state["scores"], state.get("mask")), state["levels"]
+        scores, self._levels = Scores(state["scores"], state.get("mask")), state["levels"]
+        self._window = scores.condensed(self.guarantee, self.calibration.prescribed)
         self.rate, self._q = state["rate"].item(), None

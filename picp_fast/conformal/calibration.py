@@ -1,7 +1,7 @@
 """The result of a calibration, and the steps from evidence to scores and from scores to q."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from picp_fast.conformal.band import Outline, within
 from picp_fast.conformal.checks import refuse_fields
 from picp_fast.conformal.evidence import Evidence, Observed, centered
-from picp_fast.conformal.guarantees import Fraction, Guarantee, Marginal
+from picp_fast.conformal.guarantees import Fraction, Guarantee, Marginal, Simultaneous
 from picp_fast.conformal.ranks import Rational
 from picp_fast.conformal.scales import Blend, Scale
 
@@ -34,6 +34,13 @@ class Scores(NamedTuple):
 
     def state(self) -> dict[str, Tensor]:
         return {"scores": self.values} | ({} if self.mask is None else {"mask": self.mask})
+
+    def condensed(self, guarantee: Guarantee, prescribed: Tensor | None) -> "Scores":
+        """As fields of one point, if that is all that the guarantee reads of them."""
+        if type(guarantee) not in (Simultaneous, Fraction) or len(parts_of(guarantee, prescribed)) > 1:
+            return self
+        assert isinstance(guarantee, Simultaneous | Fraction)
+        return Scores(guarantee.field_scores(*self).T[..., None], None)
 
     def select(self, *index: Tensor | slice) -> "Scores":
         return Scores(self.values[index], None if self.mask is None else self.mask[index])
@@ -58,20 +65,15 @@ class Form:
             low, high = (centered(bound, evidence, self.beta) for bound in evidence.quantiles)
         return Outline(prediction, center, low, high, scale)
 
-    def scores(self, data: Iterable[Observed]) -> Scores:
-        parts, fusable = [], self.beta is None and not self.between_quantiles
-        for evidence, truth, mask in data:
-            values = (
-                self.scale.fused_scores(evidence, truth)
-                if fusable and isinstance(self.scale, Blend)
-                else None
-            )
-            if values is None:
-                values = self.outline(evidence).scores(truth)
-            if values.sum().isnan():
-                refuse_fields(values.isnan(), evidence.indices, "has a NaN score: check its residual")
-            parts.append(Scores(values if mask is None else values.masked_fill_(~mask, 0), mask))
-        return Scores.join(parts)
+    def scores(self, batch: Observed) -> Scores:
+        (evidence, truth, mask), values = batch, None
+        if self.beta is None and not self.between_quantiles and isinstance(self.scale, Blend):
+            values = self.scale.fused_scores(evidence, truth)
+        if values is None:
+            values = self.outline(evidence).scores(truth)
+        if math.isnan(values.sum()):
+            refuse_fields(values.isnan(), evidence.indices, "has a NaN score: check its residual")
+        return Scores(values if mask is None else values.masked_fill_(~mask, 0), mask)
 
 
 @dataclass(frozen=True)
@@ -99,16 +101,24 @@ class Region(NamedTuple):
     scores: Scores
 
 
-def regions(scores: Scores, guarantee: Guarantee, prescribed: Tensor | None) -> list[Region]:
+def parts_of(guarantee: Guarantee | None, prescribed: Tensor | None) -> list[Tensor | None]:
     """Prescribed points are easy, and would hide a shortfall in the interior, so they are calibrated apart.
 
-    Pointwise and simultaneous promises hold for the interior anyway.
+    Pointwise and simultaneous promises hold for the interior anyway. None is the whole field.
     """
-    whole = Region(None, slice(None), scores)
     if prescribed is None or not isinstance(guarantee, Marginal | Fraction):
-        return [whole]
-    parts = []
-    for points in ~prescribed, prescribed:
+        return [None]
+    # Two parts that each fail with probability α may fail on different fields.
+    return [~prescribed, prescribed, None] if isinstance(guarantee, Fraction) else [~prescribed, prescribed]
+
+
+def regions(scores: Scores, guarantee: Guarantee, prescribed: Tensor | None) -> list[Region]:
+    """Only the whole field, if the masks hide a part."""
+    whole, parts = Region(None, slice(None), scores), []
+    for points in parts_of(guarantee, prescribed):
+        if points is None:
+            parts.append(whole)
+            continue
         mask = within(scores.mask, points, scores.values)
         assert mask is not None
         present = mask.flatten(2).any(2).all(1)
@@ -116,8 +126,7 @@ def regions(scores: Scores, guarantee: Guarantee, prescribed: Tensor | None) -> 
             return [whole]
         fields = slice(None) if present.all() else present
         parts.append(Region(points, fields, Scores(scores.values, mask).select(fields)))
-    # Two parts that each fail with probability α may fail on different fields.
-    return [*parts, whole] if isinstance(guarantee, Fraction) else parts
+    return parts
 
 
 def widest(quantiles: Sequence[Tensor], places: Sequence[Tensor | None]) -> Tensor:

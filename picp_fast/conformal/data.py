@@ -1,19 +1,20 @@
-"""Turns what the user passes into batches, and sets tuning fields apart."""
+"""A batch of fields, from whatever the user passes as one."""
 
-import hashlib
-import math
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.data import Dataset
 
-from picp_fast.conformal.checks import checked_mask, refuse_fields, refuse_non_finite
-from picp_fast.conformal.ranks import Rational
+from picp_fast.conformal.checks import checked_mask, refuse_empty_masks, refuse_non_finite
 
 Item = Sequence[Tensor] | Mapping[str, Any]
-Data = Tensor | Item | Iterable[Item] | None
+Data = Tensor | Item | Iterable[Item] | Dataset[Any] | None
+
+_MOST_FIELDS, _MOST_VALUES = 32, 1 << 21
 
 
 class Batch(NamedTuple):
@@ -21,11 +22,31 @@ class Batch(NamedTuple):
     y: Tensor
     mask: Tensor | None  # of the shape of y
     prediction: Tensor | None  # if the user has computed it
-    indices: Sequence[int]  # of its fields, in the user's data
+    indices: Sequence[int] = ()  # of its fields, in the user's data
+    origin: int = 0  # what turns them into ids, which number the fields of all processes
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in self._asdict().items() if isinstance(value, Tensor)}
+
+    @property
+    def ids(self) -> Tensor:
+        return torch.tensor(self.indices, dtype=torch.int64) + self.origin
+
+    @property
+    def field_values(self) -> int:
+        return max(self.x.shape[1:].numel(), self.y.shape[1:].numel())
 
     def map(self, function: Callable[[Tensor], Tensor], indices: Sequence[int]) -> "Batch":
         mask, prediction = (None if t is None else function(t) for t in (self.mask, self.prediction))
-        return Batch(function(self.x), function(self.y), mask, prediction, indices)
+        return Batch(function(self.x), function(self.y), mask, prediction, indices, self.origin)
+
+    def rows(self, start: int, stop: int | None) -> "Batch":
+        return self.map(itemgetter(slice(start, stop)), self.indices[start:stop])
+
+    def cut(self, batch_size: int | None) -> Iterator["Batch"]:
+        size, count = batch_size or fields_at_once(self.field_values), len(self.y)
+        return (self if size >= count else self.rows(start, start + size) for start in range(0, count, size))
 
     def truth_for(self, prediction: Tensor) -> tuple[Tensor, Tensor | None]:
         """y and the mask, checked and on the prediction's device. Outside the mask, y may hold anything."""
@@ -37,46 +58,21 @@ class Batch(NamedTuple):
         refuse_non_finite(prediction, self.indices, "prediction")
         if self.mask is not None:
             mask = self.mask.to(prediction.device, copy=True)  # it is kept, and a loader may refill it
-            empty = ~mask.reshape(*mask.shape[:2], -1).any(2)
-            refuse_fields(empty, self.indices, "has a channel with no point in its mask")
+            refuse_empty_masks(mask, self.indices)
             truth = truth.where(mask, prediction)
         return refuse_non_finite(truth, self.indices, "y"), mask
 
 
-def batches(
-    x: Data,
-    y: Tensor | None,
-    batch_size: int,
-    mask: Tensor | None = None,
-    prediction: Tensor | None = None,
-) -> Iterator[Batch]:
-    """Tensors, or an iterable of `(x, y)` or `{"x": x, "y": y}`, cut to `batch_size`.
+def fields_at_once(field_values: int) -> int:
+    """The default batch size. A model needs many times the memory of its input."""
+    return min(max(_MOST_VALUES // max(field_values, 1), 1), _MOST_FIELDS)
 
-    A mapping may also hold "mask" and "prediction". `mask` serves the batches that have none.
+
+def as_batch(item: object, mask: Tensor | None = None, start: int = 0) -> Batch:
+    """`(x, y)` or `{"x": x, "y": y}`, whose fields are numbered from `start`.
+
+    A mapping may also hold "mask" and "prediction". `mask` serves one that has none.
     """
-    if batch_size < 1:
-        raise ValueError(f"batch_size must be at least 1, got {batch_size}")
-    if y is None and (x is None or isinstance(x, Tensor)):
-        raise TypeError("y is missing: pass the tensors x and y, or one iterable of (x, y) batches")
-    if y is None and prediction is not None:
-        raise TypeError('prediction= goes with the tensors x and y: a batch holds its own, as "prediction"')
-    items: Any = x
-    if y is not None:
-        items = [{"x": x, "y": y, "prediction": prediction}]
-    elif isinstance(x, Mapping) or (isinstance(x, tuple | list) and x and isinstance(x[0], Tensor)):
-        items = [x]
-    seen = 0
-    for item in items:
-        whole = _batch(item, mask)
-        for start in range(0, len(whole.y), batch_size):
-            stop = min(start + batch_size, len(whole.y))
-            yield whole.map(itemgetter(slice(start, stop)), range(seen + start, seen + stop))
-        seen += len(whole.y)
-    if not seen:
-        raise ValueError("the data hold no fields: expected at least one (an iterator can be read only once)")
-
-
-def _batch(item: object, mask: Tensor | None) -> Batch:
     prediction = None
     if isinstance(item, Mapping):
         prediction, mask = item.get("prediction"), item.get("mask", mask)
@@ -90,7 +86,8 @@ def _batch(item: object, mask: Tensor | None) -> Batch:
                     f"got {tuple(x.shape)} and {tuple(y.shape)}"
                 )
             check_prediction(prediction, x)
-            return Batch(x, y, None if mask is None else checked_mask(mask, y.shape), prediction, ())
+            mask = None if mask is None else checked_mask(mask, y.shape)
+            return Batch(x, y, mask, prediction, range(start, start + len(y)))
         case Mapping():
             found: object = {key: type(value).__name__ for key, value in item.items()}
         case [*values]:
@@ -106,21 +103,10 @@ def check_prediction(prediction: object, x: Tensor) -> None:
         raise ValueError(f"prediction must be a tensor of {len(x)} fields, as x is, got {found}")
 
 
-def is_tuning_field(index: int) -> bool:
-    """True for a quarter of all indices. Files are often sorted, so the first quarter would not do."""
-    return hashlib.blake2b(index.to_bytes(8, "little"), key=b"picp_fast tuning").digest()[0] < 64
-
-
-def split(data: Sequence[Batch], alpha: Rational) -> tuple[Iterable[Batch] | None, Iterable[Batch]]:
-    """Tuning fields and calibration fields. The rank's margin grows as 1/n, so a small set stays whole."""
-    indices = [index for batch in data for index in batch.indices]
-    tuning = set(filter(is_tuning_field, indices))
-    if len(indices) - len(tuning) < max(50, math.ceil(5 / alpha)):
-        return None, data
-    return _only(data, tuning), _only(data, set(indices) - tuning)
-
-
-def _only(data: Iterable[Batch], wanted: set[int]) -> Iterator[Batch]:
-    for batch in data:
-        if rows := [row for row, index in enumerate(batch.indices) if index in wanted]:
-            yield batch.map(itemgetter(rows), [batch.indices[row] for row in rows])
+def checksums(batch: Batch, before: Mapping[str, int]) -> dict[str, int]:
+    """Of each part of the fields so far, however they were batched."""
+    sums = dict(before)
+    for name, values in (batch.tensors | {"ids": batch.ids}).items():
+        raw = values.detach().cpu().reshape(-1).contiguous().view(torch.uint8)
+        sums[name] = zlib.crc32(raw.numpy().data, sums.get(name, 0))
+    return sums

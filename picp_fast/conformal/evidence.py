@@ -20,6 +20,7 @@ Solve = Callable[[Tensor, Tensor], Tensor]
 """(x, residual) -> about A⁻¹ residual, which estimates truth - prediction."""
 
 _SIGMA_FLOOR = 1e-3  # of its mean over the field
+_LONGEST_SUM = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,10 @@ class Evidence:
         return self.estimate.abs()
 
     @cached_property
+    def mean_estimate(self) -> Tensor:
+        return field_mean(self.estimate_size)
+
+    @cached_property
     def sigma(self) -> Tensor:
         """σ, with a positive floor that depends on this field alone."""
         if self.sources.sigma is not None:
@@ -112,9 +117,23 @@ class Observed(NamedTuple):
     mask: Tensor | None
 
 
+def field_sums(values: Tensor) -> Tensor:
+    """(fields, channels) in float64, with the same bits in any batch and on any number of threads.
+
+    Torch shares a long sum among threads only if it is the only one.
+    """
+    rows = values.reshape(*values.shape[:2], values.shape[2:].numel())
+    if rows.shape[2] <= _LONGEST_SUM:
+        return rows.sum(2).double()
+    whole = rows.shape[2] - rows.shape[2] % _LONGEST_SUM
+    parts = rows[..., :whole].unflatten(2, (-1, _LONGEST_SUM)).sum(3)
+    return field_sums(parts.double()) + rows[..., whole:].sum(2)
+
+
 def field_mean(values: Tensor) -> Tensor:
     """Over the grid, whose axes stay."""
-    return values.mean(list(range(2, values.ndim)), keepdim=True) if values.ndim > 2 else values
+    means = (field_sums(values) / values.shape[2:].numel()).to(values.dtype)
+    return means.view(*means.shape, *[1] * (values.ndim - 2))
 
 
 def per_channel(values: Sequence[float], like: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """What a band promises. Ranks count fields, since the points of one field are not exchangeable."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
@@ -10,16 +10,19 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from picp_fast.conformal.checks import checked_mask, refuse_fields
+from picp_fast.conformal.checks import checked_mask, refuse_empty_masks, refuse_fields
 from picp_fast.conformal.ranks import (
     Rational,
     exact,
     exact_alphas,
     select_among_present,
     select_quantile,
-    select_weighing_fields,
 )
+from picp_fast.conformal.streaming.counting import Census, Target, pooled_quantile
+from picp_fast.conformal.streaming.group import Group
 from picp_fast.ops import kth_value
+
+Join = Callable[[Tensor], Tensor]  # (channels, fields) -> (1, fields)
 
 
 @runtime_checkable
@@ -41,11 +44,16 @@ class Marginal:
     def quantile(
         self, scores: Tensor, alphas: Sequence[Rational], tuning: Tensor | None, mask: Tensor | None
     ) -> Tensor:
-        if mask is not None:
-            channels = zip(_by_channel(scores), _by_channel(mask), strict=True)
-            return torch.stack([select_weighing_fields(*channel, alphas) for channel in channels], 1)
-        pooled = scores.transpose(0, 1).flatten(1)
-        return select_quantile(pooled, alphas, dim=1, points=math.prod(scores.shape[2:]))
+        if mask is None:
+            pooled = scores.transpose(0, 1).flatten(1)
+            return select_quantile(pooled, alphas, dim=1, points=math.prod(scores.shape[2:]))
+        block = scores.detach().masked_fill(~mask, math.inf).reshape(*scores.shape[:2], -1)
+        largest = block.amax((0, 2))
+        like = largest.to(torch.promote_types(scores.dtype, torch.float32))
+        census = Census(len(scores), count_points(mask).cpu(), None)
+        q = pooled_quantile(lambda: [block], [census], like, Target(alphas), Group())
+        assert q is not None
+        return q.to(scores.dtype).masked_fill_(largest.isnan(), math.nan)
 
 
 @dataclass(frozen=True)
@@ -72,13 +80,26 @@ class Simultaneous:
         self, scores: Tensor, alphas: Sequence[Rational], tuning: Tensor | None, mask: Tensor | None
     ) -> Tensor:
         maxima = self.field_scores(scores, mask)
-        channels = len(maxima)
+
+        def select(join: Join | None, alphas: Sequence[Rational]) -> Tensor:
+            return select_quantile(maxima if join is None else join(maxima), alphas, dim=1)
+
+        return self.joined(select, len(maxima), alphas, tuning).to(scores.dtype)
+
+    def joined(
+        self,
+        select: Callable[[Join | None, Sequence[Rational]], Tensor],
+        channels: int,
+        alphas: Sequence[Rational],
+        tuning: Tensor | None,
+    ) -> Tensor:
+        """(levels, channels), where `select` gives the quantiles of the fields' maxima, or of their join."""
         if tuning is None or channels == 1:
-            return select_quantile(maxima, [alpha / channels for alpha in alphas], dim=1)
+            return select(None, [alpha / channels for alpha in alphas])
         sizes = _by_channel(tuning).amax(2).double().mean(1)
         sizes = torch.where((sizes > 0) & sizes.isfinite(), sizes, 1.0)
-        q = select_quantile((maxima / sizes[:, None]).amax(0), alphas, dim=0)[:, None] * sizes
-        return (q + q.abs() * 2 * math.ulp(1.0)).to(scores.dtype)  # (s / size) * size can round below s
+        q = select(lambda maxima: (maxima / sizes[:, None]).amax(0, keepdim=True), alphas) * sizes
+        return q + q.abs() * 2 * math.ulp(1.0)  # (s / size) * size can round below s
 
 
 @dataclass(frozen=True)
@@ -93,14 +114,16 @@ class Fraction:
         object.__setattr__(self, "gamma", float(exact(self.gamma, "gamma")))
 
     def field_scores(self, scores: Tensor, mask: Tensor | None) -> Tensor:
-        """(channels, fields): the least q that would cover enough of each."""
+        """(channels, fields): the least q that would cover enough of each, or NaN if its mask is empty."""
         gamma, rows = exact(self.gamma, "gamma"), _by_channel(scores)
         if mask is None:
             return kth_value(rows, math.ceil(gamma * rows.shape[2]), dim=2)
-        rows, sizes = rows.masked_fill(~_by_channel(mask), math.inf), _by_channel(mask).sum(2)
-        result = rows.new_empty(sizes.shape)
-        for size in sizes.unique().tolist():
-            result[sizes == size] = kth_value(rows[sizes == size], math.ceil(gamma * size), dim=1)
+        rows, sizes = rows.masked_fill(~_by_channel(mask), math.inf), count_points(mask).T
+        result = rows.new_full(sizes.shape, math.nan)
+        for size in filter(None, sizes.unique().tolist()):
+            alike = sizes == size
+            chosen = rows.flatten(0, 1) if alike.all() else rows[alike]
+            result[alike] = kth_value(chosen, math.ceil(gamma * size), dim=1)
         return result
 
     def quantile(
@@ -109,10 +132,18 @@ class Fraction:
         return select_quantile(self.field_scores(scores, mask), alphas, dim=1)
 
 
+def count_points(mask: Tensor) -> Tensor:
+    """(fields, channels). A sum first copies the mask into the type of its result."""
+    rows = mask.reshape(*mask.shape[:2], -1)
+    return rows.sum(2, dtype=torch.int32 if rows.shape[2] < 2**31 else torch.int64).long()
+
+
 def _by_channel(scores: Tensor) -> Tensor:
     """(channels, fields, points), which is how the predictor lays scores out in memory."""
     return scores.transpose(0, 1).reshape(scores.shape[1], len(scores), -1)
 
+
+BUILT_IN = Marginal, Pointwise, Simultaneous, Fraction  # a subclass may do anything, and is not one of them
 
 _NAMED: dict[str, Guarantee] = {
     "marginal": Marginal(),
@@ -146,6 +177,20 @@ def conformal_quantile(
     "pointwise"; a sequence of `alpha` adds a leading axis. Too few fields give infinity and a warning.
     """
     alphas, guarantee = exact_alphas(alpha), as_guarantee(guarantee)
+    scores, mask = checked_scores(scores, guarantee, mask)
+    if mask is not None:
+        refuse_empty_masks(mask, range(len(scores)))
+    q = guarantee.quantile(scores, alphas, None, mask)[:, 0]
+    # Selection passes a NaN on, so clean scores are read only once. A CUDA graph gets the NaN.
+    if not (q.is_cuda and torch.cuda.is_current_stream_capturing()) and q.isnan().any():
+        refuse_fields(scores.isnan(), range(len(scores)), "has a NaN score")
+    return q if np.ndim(alpha) else q[0]
+
+
+def checked_scores(
+    scores: Tensor | Sequence[Tensor], guarantee: Guarantee, mask: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """A user's scores and mask as (fields, 1, *points), with zeros outside the mask."""
     if isinstance(scores, list | tuple) and len({np.shape(field) for field in scores}) > 1:
         if mask is not None or isinstance(guarantee, Pointwise):
             raise ValueError("a mask and the pointwise guarantee need all fields on one grid")
@@ -155,15 +200,10 @@ def conformal_quantile(
     scores = _as_tensor(scores)
     if scores.ndim == 0 or scores.numel() == 0:
         raise ValueError(f"scores must be (fields, *points) and not empty, got shape {tuple(scores.shape)}")
-    if mask is not None:
-        mask = checked_mask(mask, scores.shape).to(scores.device)[:, None]
-        refuse_fields(~_by_channel(mask)[0].any(1), range(len(scores)), "has no point in its mask")
-        scores = scores.masked_fill(~mask[:, 0], 0)
-    q = guarantee.quantile(scores[:, None], alphas, None, mask)[:, 0]
-    # Selection passes a NaN on, so clean scores are read only once. A CUDA graph gets the NaN.
-    if not (q.is_cuda and torch.cuda.is_current_stream_capturing()) and q.isnan().any():
-        refuse_fields(scores.isnan(), range(len(scores)), "has a NaN score")
-    return q if np.ndim(alpha) else q[0]
+    if mask is None:
+        return scores[:, None], None
+    mask = checked_mask(mask, scores.shape).to(scores.device)
+    return scores.masked_fill(~mask, 0)[:, None], mask[:, None]
 
 
 def _as_tensor(scores: object) -> Tensor:
@@ -171,4 +211,6 @@ def _as_tensor(scores: object) -> Tensor:
         scores = torch.stack(scores)
     if not isinstance(scores, Tensor):
         scores = torch.from_numpy(np.array(scores))
-    return scores if scores.is_floating_point() or scores.is_complex() else scores.double()  # q may be ∞
+    if scores.is_complex():
+        raise TypeError(f"scores must be real numbers, got {scores.dtype}")
+    return scores if scores.is_floating_point() else scores.double()  # q may be ∞

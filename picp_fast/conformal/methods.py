@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from numbers import Integral
 from typing import Protocol, runtime_checkable
 
@@ -122,12 +121,9 @@ class Auto(Multigrid):
     def fit(self, tuning: Tuning | None) -> Scale:
         if tuning is None:
             return UNIT
-        names = _available_terms(tuning.batches[0].evidence)
+        names = _available_terms(tuning.evidence)
         error_map, held_out_maps = tuning.error_maps()
-        terms = []
-        for name in names:
-            values = tuning.pick(tuning.gather(partial(term, name, error_map=error_map.new_ones(()))))
-            terms.append(values * tuning.pick(held_out_maps) if "map" in name else values)
+        terms = [term(name, tuning.evidence, held_out_maps) for name in names]
         plain = [index for index, name in enumerate(names) if not is_physical(name)]
         families = [plain] if len(plain) == len(names) else [plain, list(range(len(names)))]
 
@@ -154,9 +150,24 @@ def _available_terms(evidence: Evidence) -> list[str]:
     return [name for name, is_available in available.items() if is_available]
 
 
+def factors_for(method: Method, evidence: Evidence) -> set[str]:
+    """What the scale of a built-in method may be made of."""
+    terms: Sequence[str] = ()
+    match method:
+        case Auto():
+            terms = _available_terms(evidence)
+        case Multigrid():
+            terms = ["estimate"]
+        case PICP():
+            terms = method._terms
+        case Normalized():
+            terms = ["sigma"]
+    return {factor for name in terms for factor in name.split(" * ")} - {"constant"}
+
+
 def _narrowest_pair(tuning: Tuning, first: str, second: str) -> Blend:
     """first + λ · second. λ has units, so the candidates are multiples of the ratio of their sizes."""
-    terms = [tuning.pick(tuning.gather(partial(term, name, error_map=None))) for name in (first, second)]
+    terms = [term(name, tuning.evidence, None) for name in (first, second)]
     lams = [
         RATIOS[int(widths_by_ratio(sample).argmin())]
         * float((sample.sizes[0] / sample.sizes[1]).nan_to_num(0, 0))

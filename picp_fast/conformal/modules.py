@@ -26,6 +26,11 @@ def inference(model: object) -> Iterator[None]:
                 module.train(training)
 
 
+def unwrapped(model: Callable[[Tensor], Tensor] | None) -> Callable[[Tensor], Tensor] | None:
+    """DistributedDataParallel exchanges buffers as it runs, and would wait for a process without fields."""
+    return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+
+
 def device_of(model: object) -> torch.device | None:
     return next((p.device for p in model.parameters()), None) if isinstance(model, nn.Module) else None
 

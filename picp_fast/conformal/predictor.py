@@ -1,24 +1,32 @@
 """Split conformal prediction around any model."""
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
-from itertools import chain
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any, Self
 
 from torch import Tensor
 
 from picp_fast.conformal import storage
-from picp_fast.conformal.band import Band, Metrics, measure
-from picp_fast.conformal.calibration import Calibration, Form, Scores, quantile
-from picp_fast.conformal.data import Batch, Data, batches, check_prediction, split
+from picp_fast.conformal.band import Band
+from picp_fast.conformal.calibration import Calibration, Scores
+from picp_fast.conformal.data import Data, check_prediction
 from picp_fast.conformal.diagnostics import Diagnostics, diagnose
 from picp_fast.conformal.evidence import Evidence, Observed, Physics
+from picp_fast.conformal.fields import Fields, Indexed, fields_of
+from picp_fast.conformal.fitting import Fitter
 from picp_fast.conformal.guarantees import Guarantee, as_guarantee
+from picp_fast.conformal.job import Job, Progress
 from picp_fast.conformal.methods import CQR, Method, as_method, sources_for
-from picp_fast.conformal.modules import inference, weights_of
+from picp_fast.conformal.metrics import Metrics, field_statistics, metrics_of
+from picp_fast.conformal.modules import inference, unwrapped, weights_of
 from picp_fast.conformal.ranks import exact, exact_alphas
 from picp_fast.conformal.runner import Device, Runner
+from picp_fast.conformal.streaming.checkpoint import Checkpoint
+from picp_fast.conformal.streaming.counting import Target
+from picp_fast.conformal.streaming.group import Group
+from picp_fast.conformal.streaming.table import MEMORY_LIMIT, Columns, Space
+from picp_fast.conformal.streaming.tally import Tally, kept_of
 from picp_fast.conformal.summary import describe_calibration
 from picp_fast.conformal.tuning import Tuning
 from picp_fast.files import PathLike
@@ -58,7 +66,7 @@ class ConformalPredictor:
         self.method, self.guarantee = as_method(method, lam), as_guarantee(guarantee)
         self._alphas = exact_alphas(alpha)
         sources = sources_for(self.method, model, physics, self.correct)
-        self._runner = Runner(model, sources, isinstance(self.method, CQR))
+        self._runner = Runner(unwrapped(model), sources, isinstance(self.method, CQR))
         self._calibration: Calibration | None = None
 
     @property
@@ -75,47 +83,61 @@ class ConformalPredictor:
         mask: Tensor | None = None,
         prediction: Tensor | None = None,
         tuning: Data = None,
-        batch_size: int = 32,
+        batch_size: int | None = None,
         device: Device = None,
+        memory_limit: int = MEMORY_LIMIT,
+        spill_folder: PathLike | None = None,
+        checkpoint: PathLike | None = None,
+        distributed: bool = False,
+        progress: Progress | None = None,
     ) -> Self:
-        """Find q from tensors `x` and `y`, or from an iterable of `(x, y)` or `{"x": x, "y": y}` batches.
+        """Find q from tensors `x` and `y`, from a data set of fields, or from an iterable of batches.
 
-        Only the points in `mask` count, and `prediction` stands in for the model; a mapping may hold both.
-        Whatever is fitted is fitted on `tuning`, or else on about a quarter of these fields, which the
-        quantile then never sees. Batches go to `device`: by default a module's own.
+        A field or a batch is `(x, y)` or `{"x": x, "y": y}`. The model sees each field once.
+
+        Args:
+            mask: the points that count. A mapping may hold its own.
+            prediction: stands in for the model. A mapping may hold it too.
+            tuning: fields for whatever is fitted. By default about a quarter, which q then never sees.
+            batch_size: by default 32 fields, and fewer of large ones.
+            device: where batches go. By default a module's own.
+            memory_limit, spill_folder, distributed: as for `Calibrator`.
+            checkpoint: a folder from which the same call resumes, if this one is cut short.
+            progress: called as `progress(fields so far, all fields or None)`, for this process's share.
         """
-        data: Iterable[Batch] = batches(x, y, batch_size, mask, prediction)
-        apart: Iterable[Batch] | None = None
-        if tuning is not None:
-            is_shared = mask is not None and y is not None and (mask.ndim < y.ndim or len(mask) == 1)
-            apart = batches(tuning, None, batch_size, mask if is_shared or y is None else None)
-        elif self.method.tunes or self.correct:
-            # The split depends on the count. An iterable may refill one buffer, so its batches are copied.
-            held = [batch if y is not None else batch.map(Tensor.clone, batch.indices) for batch in data]
-            apart, data = split(held, min(self._alphas))
-            if apart is None:
-                warnings.warn(
-                    "too few fields to tune, so the band is the standard one: at least max(50, 5 / alpha) "
-                    "must remain after a quarter is set apart. Pass more fields, or `tuning=`.",
-                    stacklevel=2,
-                )
+        with ExitStack() as stack:
+            group = stack.enter_context(Group(distributed))
+            stack.enter_context(inference(self.model))
+            job = Job(self._runner, group, stack, device, progress, Space(memory_limit, spill_folder))
+            settings = self._settings(group) if distributed or checkpoint is not None else None
+            fields, apart = fields_of(x, y, batch_size, mask, prediction, group), None
+            if tuning is not None:
+                is_shared = mask is not None and (y is None or mask.ndim < y.ndim or len(mask) == 1)
+                apart = fields_of(tuning, None, batch_size, mask if is_shared else None, None, group)
+            apart, fields = self._split(job, apart, fields)
+            if checkpoint is not None and settings is not None:
+                sizes = [len(part.ids) if isinstance(part, Indexed) else None for part in (apart, fields)]
+                settings |= {"number of processes": group.size, "number of fields": sizes}
+                job.checkpoint = stack.enter_context(Checkpoint(checkpoint, group.rank, settings, job.space))
+                group.wait()
+            job.expect(apart, fields)
 
-        with inference(self.model):
-            tuned = list(self._runner.observe(apart or (), device, keep=True))
-            observed = self._runner.observe(data, device, tuned[0].truth.shape[1:] if tuned else None)
-            first = next(observed)
-            prescribed = first.evidence.prescribed
-            form = self._fit(Tuning(tuned, self._alphas[0], self.guarantee, prescribed) if tuned else None)
-            tuning_scores = form.scores(tuned).values if tuned else None
-            scores, q = self._find_q(form, chain([first], observed), prescribed, tuning_scores)
+            fitter = Fitter(self.method, self.guarantee, self._alphas[0], self.correct)
+            form, tuning_fields, tuning_scores = fitter.fit(job, apart)
+            ledger = job.run(
+                "scores", fields, lambda batch: self._kept(form.scores(batch), batch.evidence, job.prescribed)
+            )
+            q = self._find_q(Tally(ledger, self.guarantee, job.prescribed), tuning_scores)
+            group.wait()  # no checkpoint is removed until all have finished
+        assert job.shape is not None
         self._calibration = Calibration(
             **vars(form),
             q=q,
-            shape=tuple(scores.values.shape[1:]),
-            prescribed=prescribed,
-            fields=len(scores.values),
-            tuning_fields=sum(len(batch.truth) for batch in tuned),
-            weights=weights_of(self.model),
+            shape=job.shape,
+            prescribed=job.prescribed,
+            fields=ledger.fields,
+            tuning_fields=tuning_fields,
+            weights=weights_of(self.model) if settings is None else settings["model"],
         )
         return self
 
@@ -139,13 +161,22 @@ class ConformalPredictor:
         mask: Tensor | None = None,
         prediction: Tensor | None = None,
         alpha: float | None = None,
-        batch_size: int = 32,
+        batch_size: int | None = None,
         device: Device = None,
+        distributed: bool = False,
+        progress: Progress | None = None,
     ) -> Metrics:
-        """Coverage and width on test fields, which are given as to `calibrate`."""
-        level, data = self._level(alpha), batches(x, y, batch_size, mask, prediction)
-        with inference(self.model):
-            return self._measure(self._runner.observe(data, device, self.calibration.shape), level)
+        """Coverage and width on test fields, which are given as to `calibrate`. It keeps no field."""
+        with ExitStack() as stack:
+            group = stack.enter_context(Group(distributed))
+            stack.enter_context(inference(self.model))
+            level, fields = self._level(alpha), fields_of(x, y, batch_size, mask, prediction, group)
+            job = Job(self._runner, group, stack, device, progress, shape=self.calibration.shape)
+            job.expect(fields)
+            ledger = job.run("test", fields, lambda batch: {"statistics": self._statistics(batch, level)})
+            return metrics_of(
+                [ledger.gather("statistics")], float(self._alphas[level]), self.calibration.fields
+            )
 
     def diagnose(
         self,
@@ -154,17 +185,23 @@ class ConformalPredictor:
         *,
         mask: Tensor | None = None,
         prediction: Tensor | None = None,
-        batch_size: int = 32,
+        batch_size: int | None = None,
         device: Device = None,
     ) -> Diagnostics:
         """`evaluate` at every level, and whether the physics helps. It holds all the fields in memory."""
-        data, calibration = batches(x, y, batch_size, mask, prediction), self.calibration
+        fields, calibration = fields_of(x, y, batch_size, mask, prediction), self.calibration
         with inference(self.model):
-            observed = list(self._runner.observe(data, device, calibration.shape, keep=True))
+            observed = [self._runner.observe(batch, device, calibration.shape, keep=True) for batch in fields]
+            levels = {
+                alpha: metrics_of(
+                    [self._statistics(batch, level) for batch in observed], alpha, calibration.fields
+                )
+                for level, alpha in enumerate(map(float, self._alphas))
+            }
             return diagnose(
                 Tuning(observed, self._alphas[0], self.guarantee, calibration.prescribed),
                 [self._band(batch.evidence, 0) for batch in observed],
-                {float(alpha): self._measure(observed, level) for level, alpha in enumerate(self._alphas)},
+                levels,
                 self.summary(),
                 calibration.uses_physics,
             )
@@ -175,8 +212,7 @@ class ConformalPredictor:
 
     def save(self, path: PathLike) -> None:
         """Write the calibration, its options and a built-in equation to a safetensors file. Not the model."""
-        options = {name: getattr(self, name) for name in ("physics", "method", "guarantee", "correct")}
-        stored = storage.Stored(self._alphas, options, self.calibration, self._state())
+        stored = storage.Stored(self._alphas, self._options, self.calibration, self._state())
         storage.write(path, self._kind, stored)
 
     @classmethod
@@ -192,10 +228,29 @@ class ConformalPredictor:
         predictor._restore(stored.state)
         return predictor
 
-    def _fit(self, tuning: Tuning | None) -> Form:
-        if tuning is not None and self.correct:
-            tuning = replace(tuning, beta=tuning.fit_beta())
-        return Form(self.method.fit(tuning), tuning.beta if tuning else None, isinstance(self.method, CQR))
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("physics", "method", "guarantee", "correct")}
+
+    def _settings(self, group: Group) -> dict[str, Any]:
+        """What all processes, and a run and its resumption, must have in common."""
+        settings = {name: storage.describe(value, {}) for name, value in self._options.items()}
+        settings |= {"kind of predictor": self._kind, "alpha": [*map(str, self._alphas)]}
+        settings["model"] = weights_of(self.model)
+        group.require_same(settings)
+        return settings
+
+    def _split(self, job: Job, tuning: Fields | None, fields: Fields) -> tuple[Fields | None, Fields]:
+        """In rising order where there is a choice, so that a loader that shuffles gives the same batches."""
+        if tuning is None and (self.method.tunes or self.correct):
+            tuning, fields = job.indexed(fields).split(min(self._alphas))
+            if tuning is None:
+                warnings.warn(
+                    "too few fields to tune, so the band is the standard one: at least max(50, 5 / alpha) "
+                    "must remain after a quarter is set apart. Pass more fields, or `tuning=`.",
+                    stacklevel=3,
+                )
+        return None if tuning is None else tuning.in_order(), fields.in_order()
 
     def _level(self, alpha: float | None) -> int:
         wanted = self._alphas[0] if alpha is None else exact(alpha, "alpha")
@@ -208,21 +263,19 @@ class ConformalPredictor:
     def _band(self, evidence: Evidence, level: int) -> Band:
         return self.calibration.outline(evidence).band(self._threshold(evidence, level))
 
-    def _measure(self, data: Iterable[Observed], level: int) -> Metrics:
-        bands = ((self._band(evidence, level), truth, mask) for evidence, truth, mask in data)
-        return measure(
-            bands, float(self._alphas[level]), self.calibration.fields, self.calibration.prescribed
-        )
+    def _statistics(self, batch: Observed, level: int) -> Tensor:
+        band = self._band(batch.evidence, level)
+        return field_statistics(band, batch.truth, batch.mask, self.calibration.prescribed)
 
     # What the predictors for fields that are not exchangeable replace.
 
     _kind = "ConformalPredictor"
 
-    def _find_q(
-        self, form: Form, data: Iterable[Observed], prescribed: Tensor | None, tuning: Tensor | None
-    ) -> tuple[Scores, Tensor]:
-        scores = form.scores(data)
-        return scores, quantile(scores, self.guarantee, self._alphas, prescribed, tuning)
+    def _kept(self, scores: Scores, evidence: Evidence, prescribed: Tensor | None) -> Columns:
+        return kept_of(scores, self.guarantee, prescribed)
+
+    def _find_q(self, tally: Tally, tuning: Tensor | None) -> Tensor:
+        return tally.quantile(Target(self._alphas), tuning)
 
     def _threshold(self, evidence: Evidence, level: int) -> Tensor:
         """q, as (fields or 1, channels) or (fields or 1, channels, *grid)."""

@@ -1,12 +1,12 @@
 """Runs the model on batches, and checks what comes back."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from picp_fast.conformal.checks import refuse_non_finite
+from picp_fast.conformal.checks import FieldError, refuse_non_finite
 from picp_fast.conformal.data import Batch
 from picp_fast.conformal.evidence import Evidence, Observed, Sources
 from picp_fast.conformal.modules import device_of
@@ -61,17 +61,16 @@ class Runner:
             low, output, high = refuse_non_finite(output, indices, "prediction").chunk(3, 1)
             quantiles = low, high
         if shape is not None and output.shape[1:] != tuple(shape):
-            raise ValueError(
-                f"expected fields of shape {tuple(shape)}, got {tuple(output.shape[1:])}: "
-                "a calibration holds for one grid only"
+            raise FieldError(
+                indices[0] if indices else 0,
+                f"has the shape {tuple(output.shape[1:])}, but expected fields of shape {tuple(shape)}: "
+                "a calibration holds for one grid only",
             )
         return Evidence(x, output, indices, self.sources, spread, quantiles)
 
     def observe(
-        self, data: Iterable[Batch], device: Device, shape: Sequence[int] | None = None, keep: bool = False
-    ) -> Iterator[Observed]:
-        for batch in data:
-            evidence = self.evidence(batch.x, batch.prediction, batch.indices, device, shape, keep)
-            truth, mask = batch.truth_for(evidence.prediction)
-            shape = truth.shape[1:]
-            yield Observed(evidence, truth.clone() if keep else truth, mask)
+        self, batch: Batch, device: Device, shape: Sequence[int] | None, keep: bool = False
+    ) -> Observed:
+        evidence = self.evidence(batch.x, batch.prediction, batch.indices, device, shape, keep)
+        truth, mask = batch.truth_for(evidence.prediction)
+        return Observed(evidence, truth.clone() if keep else truth, mask)

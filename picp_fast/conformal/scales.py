@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from picp_fast.conformal.evidence import Evidence, field_mean, per_channel
+from picp_fast.conformal.evidence import Evidence, per_channel
 
 Scale = Callable[[Evidence], Tensor]
 """A positive tensor that broadcasts to the prediction. No field's values may depend on another field."""
@@ -17,7 +17,7 @@ _FACTORS: dict[str, Scale] = {
     "sigma": lambda evidence: evidence.sigma,
     "residual": lambda evidence: evidence.residual.abs(),
     "estimate": lambda evidence: evidence.estimate_size,
-    "mean estimate": lambda evidence: field_mean(evidence.estimate_size),
+    "mean estimate": lambda evidence: evidence.mean_estimate,
 }
 
 

@@ -1,11 +1,14 @@
 """Finds the weights of a blend that give the narrowest calibrated band. Least squares would not."""
 
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from picp_fast.conformal.tuning import Sample
+from picp_fast.conformal.guarantees import Fraction, Guarantee, Simultaneous
+from picp_fast.conformal.ranks import Rational
 
 RATIOS = (0.0, *(2.0**power for power in range(-6, 9)))  # of a term's mean to that of the term beside it
 LEAST_GAIN = 0.02  # what a richer scale must save, beyond doubt, to be preferred
@@ -13,6 +16,36 @@ LEAST_GAIN = 0.02  # what a richer scale must save, beyond doubt, to be preferre
 _FLOOR = 2.0**-8  # the least weight of the first term, the constant
 _STEPS = (0.03, 0.1, 0.25, 0.5, 1.0)
 _ROUNDS, _FOLDS, _RESAMPLES = 6, 3, 12
+_MOST_SCORES = 1 << 22  # held at once, while candidates are compared
+
+
+class Sample(NamedTuple):
+    """One channel of the tuning fields, at equally many points of each field."""
+
+    errors: Tensor  # (fields, points), absolute
+    terms: Tensor  # (terms, fields, points), each with the mean 1, or zero everywhere
+    sizes: Tensor  # (terms,), the means that they had
+    alpha: Rational
+    guarantee: Guarantee
+    spread: int  # the leading points, which are spread evenly and so give the means
+
+    def of_fields(self, fields: Tensor) -> "Sample":
+        return self._replace(errors=self.errors[fields], terms=self.terms[:, fields])
+
+    def widths(self, weights: Tensor) -> Tensor:
+        """The mean width for each row of weights, if the band were calibrated on these very fields."""
+        alpha = max(self.alpha, Rational(1, len(self.errors) + 1))  # an infinite q would rank nothing
+        # Candidates take the place of channels, which a simultaneous band must not join.
+        guarantee = Fraction(1.0) if isinstance(self.guarantee, Simultaneous) else self.guarantee
+        widths = []
+        for part in weights.split(max(_MOST_SCORES // self.errors.numel(), 1)):
+            scales = torch.tensordot(part, self.terms, 1)
+            means = scales[..., : self.spread].mean(1)
+            q = guarantee.quantile(
+                torch.div(self.errors, scales, out=scales).transpose(0, 1), [alpha], None, None
+            )
+            widths.append(2 * (q.view(len(part), -1) * means).mean(1))
+        return torch.cat(widths).nan_to_num_(math.inf, math.inf)
 
 
 def widths_by_ratio(sample: Sample) -> Tensor:

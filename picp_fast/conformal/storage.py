@@ -54,9 +54,9 @@ def write(path: PathLike, kind: str, stored: Stored) -> None:
     header = {
         "predictor": kind,
         "alphas": [str(alpha) for alpha in stored.alphas],
-        "options": {name: _describe(value, tensors) for name, value in stored.options.items()},
-        "calibration": _describe(calibration, tensors),
-        "state": _describe(stored.state, tensors),
+        "options": {name: describe(value, tensors) for name, value in stored.options.items()},
+        "calibration": describe(calibration, tensors),
+        "state": describe(stored.state, tensors),
     }
     FORMAT.write(path, tensors, header)
 
@@ -93,7 +93,7 @@ def _option(
         value = code[name]
         if name in ("method", "guarantee"):
             value = as_method(value, None) if name == "method" else as_guarantee(value)
-        if _describe(value, {}) != description:
+        if describe(value, {}) != description:
             raise ValueError(f"{path} was calibrated with another {name}, so its guarantee would not hold")
         return value
     try:
@@ -104,7 +104,7 @@ def _option(
         ) from None
 
 
-def _describe(value: Any, tensors: dict[str, Tensor]) -> Any:
+def describe(value: Any, tensors: dict[str, Tensor]) -> Any:
     """JSON, with the tensors put aside under their fingerprints."""
     match value:
         case None | bool() | str():
@@ -115,12 +115,12 @@ def _describe(value: Any, tensors: dict[str, Tensor]) -> Any:
             tensors[name := fingerprint(value.detach())] = value
             return {"tensor": name}
         case tuple() | list():
-            return [_describe(item, tensors) for item in value]
+            return [describe(item, tensors) for item in value]
         case Mapping():
-            return {"mapping": {key: _describe(item, tensors) for key, item in value.items()}}
+            return {"mapping": {key: describe(item, tensors) for key, item in value.items()}}
     if _STORABLE.get(type(value).__name__) is not type(value):
         return {"code": weights_of(value)}
-    arguments = {f.name: _describe(getattr(value, f.name), tensors) for f in fields(value) if f.init}
+    arguments = {f.name: describe(getattr(value, f.name), tensors) for f in fields(value) if f.init}
     return {"class": type(value).__name__, "arguments": arguments}
 
 

@@ -1,55 +1,29 @@
-"""Fields that the quantile never sees, and the width that a scale would give on them."""
+"""Fields that the quantile never sees, on which a method fits its scale."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from picp_fast.conformal.band import within
-from picp_fast.conformal.evidence import Evidence, Observed, centered
-from picp_fast.conformal.guarantees import Fraction, Guarantee, Marginal, Pointwise, Simultaneous
+from picp_fast.conformal.evidence import Evidence, Observed, Sources, centered, field_sums, per_channel
+from picp_fast.conformal.guarantees import Guarantee, count_points
 from picp_fast.conformal.ranks import Rational
+from picp_fast.conformal.search import Sample
+from picp_fast.conformal.sketch import Sampling, Sketch
+from picp_fast.conformal.streaming.group import Group
 
-_SAMPLED_POINTS = 1024  # of each field. Fields differ more than such samples do.
 _LEAST_EXPLAINED = 0.1  # of the squared error
-_MOST_SCORES = 1 << 22  # held at once, while candidates are compared
-
-
-class Sample(NamedTuple):
-    """One channel of the tuning fields, at equally many points of each field."""
-
-    errors: Tensor  # (fields, points), absolute
-    terms: Tensor  # (terms, fields, points), each with the mean 1, or zero everywhere
-    sizes: Tensor  # (terms,), the means that they had
-    alpha: Rational
-    guarantee: Guarantee
-
-    def of_fields(self, fields: Tensor) -> "Sample":
-        return self._replace(errors=self.errors[fields], terms=self.terms[:, fields])
-
-    def widths(self, weights: Tensor) -> Tensor:
-        """The mean width for each row of weights, if the band were calibrated on these very fields."""
-        alpha = max(self.alpha, Rational(1, len(self.errors) + 1))  # an infinite q would rank nothing
-        # Candidates take the place of channels, which a simultaneous band must not join.
-        guarantee = Fraction(1.0) if isinstance(self.guarantee, Simultaneous) else self.guarantee
-        widths = []
-        for part in weights.split(max(_MOST_SCORES // self.errors.numel(), 1)):
-            scales = torch.tensordot(part, self.terms, 1)
-            means = scales.mean(1)
-            q = guarantee.quantile(
-                torch.div(self.errors, scales, out=scales).transpose(0, 1), [alpha], None, None
-            )
-            widths.append(2 * (q.view(len(part), -1) * means).mean(1))
-        return torch.cat(widths).nan_to_num_(math.inf, math.inf)
 
 
 @dataclass(frozen=True)
 class Tuning:
-    """Whatever a method fits, it fits on these fields."""
+    """Whatever a method fits, it fits on these fields, which are whole and in memory.
+
+    The built-in methods read only `evidence`, `error_maps` and `samples`, which a `SketchedTuning` has too.
+    """
 
     batches: Sequence[Observed]
     alpha: Rational
@@ -73,63 +47,142 @@ class Tuning:
         error = torch.cat([batch.truth for batch in self.batches]) - centers
         return error.to(centers.dtype).masked_fill_(~self.mask, 0)
 
+    def pick(self, values: Tensor) -> Tensor:
+        """(fields or 1, channels, *grid) -> (fields, channels, points), at the sampled points."""
+        points = self.sampled("points")
+        return values.reshape(*values.shape[:2], -1).expand(len(points), -1, -1).gather(2, points)
+
+    def sampled(self, name: str) -> Tensor:
+        """That column of the fields' sketches. If all masks are small, each of their points is there once."""
+        values, size = self._column(name), self._sampling.size
+        return values[..., self._once] if size == self._sampling.available and self._most < size else values
+
+    @cached_property
+    def evidence(self) -> Evidence:
+        """At the sampled points, as if they were the grid."""
+        return _SampledEvidence(self)
+
     def fit_beta(self) -> tuple[float, ...] | None:
         """For each channel, the multiple of the error estimate that is nearest to the error.
 
         It is zero where the estimate explains little more than chance would, and None if that is everywhere.
         """
-        estimate = self.gather(lambda evidence: evidence.estimate).double() * self.mask
-        error, axes = self.error.double(), [0, *range(2, estimate.ndim)]
-        product = (estimate * error).sum(axes)
-        beta = product / (estimate**2).sum(axes)
-        explains = beta * product > _LEAST_EXPLAINED * (error**2).sum(axes)
+        product, estimate, error = self._column("moments").sum(0).unbind(1)
+        beta = product / estimate
+        explains = beta * product > _LEAST_EXPLAINED * error
         return tuple(beta.where(explains, 0).tolist()) if explains.any() else None
 
     def error_maps(self) -> tuple[Tensor, Tensor]:
-        """The mean relative size of the error at each point; and for each field, that of all the others.
+        """The mean relative size of the error at each point; and at each field's sample, that of the others.
 
-        A map flatters the fields that it was made from, so it is judged by the second.
+        A map flatters the fields that it was made from, so it is judged by the second. Sizes are added as
+        integers, whose sum is the same in any order.
         """
-        size = self.error.abs()
-        mean = size.transpose(0, 1).flatten(1).sum(1) / self.mask.transpose(0, 1).flatten(1).sum(1)
-        size /= mean.view(-1, *[1] * (size.ndim - 2)).clamp_min_(torch.finfo(size.dtype).tiny)
-        # One more field, of ones, speaks for the points that masks hide.
-        total, count = size.sum(0) + 1, self.mask.sum(0) + 1
-        return total / count, (total - size).clamp_min_(1) / (count - self.mask.int())
+        like, shape, group = self._sampled_errors, self._shape, self._group
+        own = []
+        for size, mask in self._sizes():
+            sums = field_sums(size)
+            counts = torch.full_like(sums, size[0, 0].numel()) if mask is None else count_points(mask)
+            own += torch.stack([sums, counts], 2).tolist()
+        by_channel = zip(*(field for fields in group.gather(own) for field in fields), strict=True)
+        means = [math.fsum(s for s, _ in pairs) / sum(count for _, count in pairs) for pairs in by_channel]
+        means = [max(mean, torch.finfo(like.dtype).tiny) for mean in means]
 
-    def pick(self, values: Tensor) -> Tensor:
-        """(fields, channels, *grid) -> (fields, channels, points), at the sampled points."""
-        return values.reshape(*values.shape[:2], -1).gather(2, self._points)
+        one = 2.0 ** (62 - (len(like) * math.prod(shape[1:])).bit_length())
+        total, hidden = like.new_zeros(shape, dtype=torch.int64), like.new_zeros((), dtype=torch.int32)
+        for size, mask in self._sizes():
+            for field_size in size.div_(per_channel(means, size)).mul_(one):
+                total += field_size.long()
+            hidden = hidden if mask is None else hidden + (~mask).sum(0, dtype=torch.int32)
+        if self._has("whole mask"):
+            hidden = group.sum(hidden.expand(shape).contiguous())
+        # One more field, of ones, speaks for the points that masks hide.
+        total, count = (
+            group.sum(total).to(like.dtype).div_(one).add_(1),
+            (len(like) + 1 - hidden).expand(shape),
+        )
+        others = (self.pick(total[None]) - like / per_channel(means, like)).clamp_min_(1)
+        return total.div_(count), others / (self.pick(count[None]) - 1)
 
     def samples(self, terms: Sequence[Tensor]) -> Iterator[Sample]:
-        """For each channel. The `terms` have been picked."""
-        for errors, values in zip(
-            self.pick(self.error).abs_().unbind(1), torch.stack([*terms]).unbind(2), strict=True
-        ):
-            sizes = values.mean((1, 2))
+        """For each channel. The `terms` are at the sampled points."""
+        errors, spread = self._sampled_errors, self._sampling.size
+        for error, *parts in zip(*(t.expand_as(errors).unbind(1) for t in (errors, *terms)), strict=True):
+            values = torch.stack(parts)
+            sizes = values[..., :spread].mean((1, 2))
             sizes = sizes.where(sizes > torch.finfo(sizes.dtype).tiny ** 0.75, math.inf)
-            yield Sample(
-                errors.contiguous(), values / sizes[:, None, None], sizes, self.alpha, self.guarantee
-            )
+            values /= sizes[:, None, None]
+            yield Sample(error.contiguous(), values, sizes, self.alpha, self.guarantee, spread)
 
     @cached_property
-    def _points(self) -> Tensor:
-        """Equally many from each field's mask, so that fields weigh the same and no mask is needed again."""
-        shape, guarantee = (*self.mask.shape[:2], -1), self.guarantee
-        mask = self.mask.reshape(shape)
-        if self.prescribed is not None and isinstance(guarantee, Marginal | Fraction):
-            interior = within(self.mask, ~self.prescribed, self.mask)
-            assert interior is not None
-            interior = interior.reshape(shape)
-            mask = interior.where(interior.any(2, keepdim=True), mask)
-        ranks = mask.cumsum(2)
-        most = int(ranks.max())
-        places = (torch.arange(most, dtype=torch.float64) + 0.5) / most
-        # A sample would miss the extremes that the other guarantees turn on.
-        if isinstance(guarantee, Marginal | Pointwise) or (
-            isinstance(guarantee, Fraction) and guarantee.gamma <= 0.99
-        ):
-            places = places[
-                torch.randperm(most, generator=torch.Generator().manual_seed(0))[:_SAMPLED_POINTS]
-            ]
-        return torch.searchsorted(ranks, (places.to(mask.device) * ranks[..., -1:]).long(), right=True)
+    def _sampled_errors(self) -> Tensor:
+        center = centered(self.evidence.prediction, self.evidence, self.beta)
+        return (self.sampled("truth") - center).to(center.dtype).abs_()
+
+    @cached_property
+    def _most(self) -> int:
+        return int(self._column("counts").max())
+
+    @property
+    def _once(self) -> Tensor:
+        return (2 * torch.arange(self._most) + 1) * self._sampling.size // (2 * self._most)
+
+    # Where the fields are.
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        return tuple(self.batches[0].truth.shape[1:])
+
+    @property
+    def _sources(self) -> Sources:
+        return self.batches[0].evidence.sources
+
+    @property
+    def _group(self) -> Group:
+        return Group()
+
+    @cached_property
+    def _sampling(self) -> Sampling:
+        return Sampling(self.guarantee, self._shape[1:], self.prescribed, bounded=False)
+
+    @cached_property
+    def _sketches(self) -> list[Sketch]:
+        return [Sketch(batch, self._sampling) for batch in self.batches]
+
+    def _column(self, name: str) -> Tensor:
+        return torch.cat([sketch.column(name) for sketch in self._sketches])
+
+    def _has(self, name: str) -> bool:
+        evidence = self.batches[0].evidence
+        return {"sigma": evidence.has_sigma, "low": evidence.quantiles is not None, "whole mask": True}[name]
+
+    def _sizes(self) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """|error| in new memory, and the mask, for some of this process's fields at a time."""
+        yield self.error.abs(), self.mask
+
+
+class _SampledEvidence(Evidence):
+    def __init__(self, tuning: Tuning) -> None:
+        prediction, self._tuning = tuning.sampled("prediction"), tuning
+        quantiles = (tuning.sampled("low"), tuning.sampled("high")) if tuning._has("low") else None
+        super().__init__(prediction, prediction, range(len(prediction)), tuning._sources, None, quantiles)
+
+    @property
+    def has_sigma(self) -> bool:
+        return self._tuning._has("sigma")
+
+    @cached_property
+    def residual(self) -> Tensor:
+        return self._tuning.sampled("residual")
+
+    @cached_property
+    def estimate(self) -> Tensor:
+        return self._tuning.sampled("estimate")
+
+    @cached_property
+    def mean_estimate(self) -> Tensor:
+        return self._tuning._column("mean estimate")
+
+    @cached_property
+    def sigma(self) -> Tensor:
+        return self._tuning.sampled("sigma")

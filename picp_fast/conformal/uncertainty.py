@@ -1,15 +1,17 @@
 """MC dropout and ensembles: sources of σ, and bands without a guarantee, as baselines."""
 
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from numbers import Integral
 from statistics import NormalDist
 
 import torch
 from torch import Tensor, nn
 
-from picp_fast.conformal.band import Band, Metrics, measure
-from picp_fast.conformal.data import Data, batches
+from picp_fast.conformal.band import Band
+from picp_fast.conformal.data import Data
+from picp_fast.conformal.fields import fields_of
+from picp_fast.conformal.metrics import Metrics, field_statistics, metrics_of
 from picp_fast.conformal.modules import device_of, inference
 from picp_fast.conformal.ranks import exact_alphas
 from picp_fast.seeding import seeded
@@ -46,17 +48,14 @@ class Sampler(nn.Module):
         *,
         mask: Tensor | None = None,
         alpha: float = 0.1,
-        batch_size: int = 32,
+        batch_size: int | None = None,
     ) -> Metrics:
         """The metrics of those bands, on fields given as to `ConformalPredictor.evaluate`."""
-
-        def bands() -> Iterator[tuple[Band, Tensor, Tensor | None]]:
-            for batch in batches(x, y, batch_size, mask):
-                band = self.predict(batch.x, alpha)
-                truth, counted = batch.truth_for(band.prediction)
-                yield band, truth, counted
-
-        return measure(bands(), alpha)
+        statistics = []
+        for batch in fields_of(x, y, batch_size, mask):
+            band = self.predict(batch.x, alpha)
+            statistics.append(field_statistics(band, *batch.truth_for(band.prediction)))
+        return metrics_of(statistics, alpha)
 
 
 class Ensemble(Sampler):

@@ -2,17 +2,19 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from picp_fast.conformal.calibration import Form, Region, Scores, regions, widest
+from picp_fast.conformal.calibration import Region, Scores, regions, widest
 from picp_fast.conformal.checks import refuse_fields
-from picp_fast.conformal.evidence import Evidence, Observed
+from picp_fast.conformal.evidence import Evidence
 from picp_fast.conformal.guarantees import Fraction, Guarantee, Marginal, Pointwise, Simultaneous
 from picp_fast.conformal.predictor import ConformalPredictor, Model
+from picp_fast.conformal.streaming.table import Columns
+from picp_fast.conformal.streaming.tally import Tally, kept_of
 
 # A sum of weights that should equal its goal may fall short of it by rounding.
 _ROUNDING = 1 - 1e-12
@@ -50,30 +52,23 @@ class WeightedPredictor(ConformalPredictor):
             raise ValueError(f"weights need a built-in guarantee, got {type(self.guarantee).__name__}")
         self.ratio = ratio
 
-    def _find_q(
-        self, form: Form, data: Iterable[Observed], prescribed: Tensor | None, tuning: Tensor | None
-    ) -> tuple[Scores, Tensor]:
+    def _kept(self, scores: Scores, evidence: Evidence, prescribed: Tensor | None) -> Columns:
+        kept = kept_of(scores.condensed(self.guarantee, prescribed), None, None)
+        return kept | {"weights": self._ratios(evidence)}
+
+    def _find_q(self, tally: Tally, tuning: Tensor | None) -> Tensor:
         """The calibration's own q is that of a field with the mean ratio."""
-        parts: list[Tensor] = []
-
-        def weighed() -> Iterator[Observed]:
-            for batch in data:
-                parts.append(self._ratios(batch.evidence))
-                yield batch
-
-        scores, ratios = form.scores(weighed()), torch.cat(parts)
+        ratios = tally.ledger.gather("weights")
         if not ratios.any():
             raise ValueError("ratio is zero for every calibration field, so none is like the new inputs")
-        self._sort(scores, ratios, prescribed)
-        return scores, torch.cat(
-            [self._quantile(float(alpha), ratios.mean()[None]) for alpha in self._alphas]
-        )
+        self._sort(tally.scores(), ratios, tally.prescribed)
+        return torch.cat([self._quantile(float(alpha), ratios.mean()[None]) for alpha in self._alphas])
 
     def _threshold(self, evidence: Evidence, level: int) -> Tensor:
         return self._quantile(float(self._alphas[level]), self._ratios(evidence))
 
     def _state(self) -> dict[str, Tensor]:
-        return self._kept
+        return self._held
 
     def _restore(self, state: dict[str, Tensor]) -> None:
         self._sort(Scores(state["scores"], state.get("mask")), state["ratios"], self.calibration.prescribed)
@@ -82,12 +77,12 @@ class WeightedPredictor(ConformalPredictor):
         parts = regions(scores, self.guarantee, prescribed)
         self._distributions = [_distribution(part, self.guarantee, ratios) for part in parts]
         self._places: Sequence[Tensor | None] = [part.points for part in parts]
-        self._kept = scores.state() | {"ratios": ratios}
+        self._held = scores.state() | {"ratios": ratios}
 
     def _quantile(self, alpha: float, ratios: Tensor) -> Tensor:
-        shares = self._kept["scores"].shape[1] if isinstance(self.guarantee, Simultaneous) else 1
+        shares = self._held["scores"].shape[1] if isinstance(self.guarantee, Simultaneous) else 1
         if (
-            ratios * (1 - alpha / shares) * _ROUNDING > alpha / shares * self._kept["ratios"].sum().item()
+            ratios * (1 - alpha / shares) * _ROUNDING > alpha / shares * self._held["ratios"].sum().item()
         ).any():
             warnings.warn(
                 "the quantile is infinite for a field whose ratio is too large beside those of the "

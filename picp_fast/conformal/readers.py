@@ -1,0 +1,82 @@
+"""Reads any fields of data that can be indexed, in any order."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, groupby
+from operator import itemgetter
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import DataLoader, default_collate
+
+from picp_fast.conformal.data import Batch, as_batch, fields_at_once
+
+Reader = Callable[[Sequence[int], int | None], Iterator[Batch]]
+"""(indices, batch size or None for the default) -> those fields, in that order."""
+
+
+class BatchReader:
+    """Batches that are in memory, or that `load` brings back. Their fields have these `indices`."""
+
+    def __init__(
+        self, load: Callable[[int], Batch], sizes: Sequence[int], indices: Sequence[int] | None = None
+    ) -> None:
+        self._load, self._starts = load, [0, *accumulate(sizes)]
+        self._places = None if indices is None else {index: place for place, index in enumerate(indices)}
+
+    def __call__(self, indices: Sequence[int], batch_size: int | None) -> Iterator[Batch]:
+        for number, run in groupby(indices, lambda index: bisect_right(self._starts, self._place(index)) - 1):
+            whole, start = self._load(number), self._starts[number]
+            for chunk in _chunks([*run], batch_size or fields_at_once(whole.field_values)):
+                rows = [self._place(index) - start for index in chunk]
+                is_range = rows == [*range(rows[0], rows[-1] + 1)]
+                yield whole.map(itemgetter(slice(rows[0], rows[-1] + 1) if is_range else rows), chunk)
+
+    def _place(self, index: int) -> int:
+        return index if self._places is None else self._places[index]
+
+
+@dataclass(frozen=True)
+class DatasetReader:
+    """Each item is one field, without the leading axis."""
+
+    dataset: Any
+    mask: Tensor | None
+
+    def __call__(self, indices: Sequence[int], batch_size: int | None) -> Iterator[Batch]:
+        start = 0
+        while start < len(indices):
+            first = self.dataset[indices[start]]
+            batch_size = batch_size or fields_at_once(self._joined([first], ()).field_values)
+            chunk = indices[start : (start := start + batch_size)]
+            items = [first, *(self.dataset[index] for index in chunk[1:])]
+            try:
+                batches = [self._joined(items, chunk)]
+            except RuntimeError:  # their shapes differ, and the field that is at fault will be named
+                batches = [self._joined([item], [index]) for item, index in zip(items, chunk, strict=True)]
+            yield from batches
+
+    def _joined(self, items: list[Any], indices: Sequence[int]) -> Batch:
+        return as_batch(default_collate(items), self.mask)._replace(indices=indices)
+
+
+@dataclass(frozen=True)
+class LoaderReader:
+    """A loader's data set, through a loader with the same workers."""
+
+    loader: DataLoader[Any]
+    mask: Tensor | None
+    longest: int  # of the loader's own batches
+
+    def __call__(self, indices: Sequence[int], batch_size: int | None) -> Iterator[Batch]:
+        names = "num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"
+        options = {name: getattr(self.loader, name) for name in (*names, "prefetch_factor", "generator")}
+        chunks = _chunks([*indices], min(batch_size or self.longest, self.longest))
+        loader = DataLoader(self.loader.dataset, batch_sampler=chunks, **options)
+        for item, chunk in zip(loader, chunks, strict=True):
+            yield from as_batch(item, self.mask)._replace(indices=chunk).cut(batch_size)
+
+
+def _chunks(indices: list[int], size: int) -> list[list[int]]:
+    return [indices[start : start + size] for start in range(0, len(indices), size)]

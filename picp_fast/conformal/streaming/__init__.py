@@ -1,0 +1,1 @@
+"""Exact quantiles of more scores than memory holds, on any number of processes."""
