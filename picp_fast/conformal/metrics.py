@@ -23,6 +23,7 @@ class Metrics:
     mean_width: float
     width_cv: float  # the widths' standard deviation over their mean
     interval_score: float  # width, plus 2/α times the distance by which the truth was missed
+    relative_l2: float  # of the prediction: ‖prediction - y‖ / ‖y‖ of each field, with all its channels
     field_coverage: Tensor = field(repr=False, compare=False)  # (fields, channels)
     field_width: Tensor = field(repr=False, compare=False)
 
@@ -30,7 +31,9 @@ class Metrics:
 def metrics_of(statistics: Sequence[Tensor], alpha: float, calibration_fields: float = math.inf) -> Metrics:
     """From the `field_statistics` of some batches."""
     refuse_no_fields(len(statistics))
-    coverage, interior, width, variance, miss = torch.cat([*statistics]).cpu().permute(2, 0, 1).contiguous()
+    coverage, interior, width, variance, miss, error, size = (
+        torch.cat([*statistics]).cpu().permute(2, 0, 1).contiguous()
+    )
     spread = coverage.mean(1).std().item() if len(coverage) > 1 else math.nan
     return Metrics(
         coverage=coverage.mean().item(),
@@ -40,14 +43,15 @@ def metrics_of(statistics: Sequence[Tensor], alpha: float, calibration_fields: f
         mean_width=width.mean().item(),
         width_cv=((variance.mean() + width.var(correction=0)).sqrt() / width.mean()).item(),
         interval_score=(width + 2 / alpha * miss).mean().item(),
+        relative_l2=(error.sum(1) / size.sum(1)).sqrt().mean().item(),
         field_coverage=coverage,
         field_width=width,
     )
 
 
 def field_statistics(band: Band, y: Tensor, mask: Tensor | None, prescribed: Tensor | None = None) -> Tensor:
-    """(fields, channels, 5): the means of coverage, of that in the interior, of the width, of its squared
-    deviation, and of the distance by which the truth was missed.
+    """(fields, channels, 7): the means of coverage, of that in the interior, of the width, of its squared
+    deviation, of the distance by which the truth was missed, of the squared error and of the squared truth.
     """
     miss = band.lower - y
     miss = torch.maximum(miss, y - band.upper, out=miss)
@@ -61,7 +65,10 @@ def field_statistics(band: Band, y: Tensor, mask: Tensor | None, prescribed: Ten
     mean_width = field_means(width, mask)
     unit = mean_width.to(width).view(*mean_width.shape, *[1] * (y.ndim - 2))  # so that no square underflows
     variance = field_means(width.sub_(unit).div_(unit).square_(), mask) * mean_width**2
-    return torch.stack([coverage, interior, mean_width, variance.where(mean_width != 0, 0), missed_by], 2)
+    squares = [field_means(values.double().square(), mask) for values in (band.prediction - y, y)]
+    return torch.stack(
+        [coverage, interior, mean_width, variance.where(mean_width != 0, 0), missed_by, *squares], 2
+    )
 
 
 def field_means(values: Tensor, mask: Tensor | None) -> Tensor:

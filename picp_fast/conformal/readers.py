@@ -47,15 +47,20 @@ class DatasetReader:
     def __call__(self, indices: Sequence[int], batch_size: int | None) -> Iterator[Batch]:
         start = 0
         while start < len(indices):
-            first = self.dataset[indices[start]]
-            batch_size = batch_size or fields_at_once(self._joined([first], ()).field_values)
+            items = [] if batch_size else self._items(indices[:1])  # the first tells how large they are
+            batch_size = batch_size or fields_at_once(self._joined(items, ()).field_values)
             chunk = indices[start : (start := start + batch_size)]
-            items = [first, *(self.dataset[index] for index in chunk[1:])]
+            items += self._items(chunk[len(items) :])
             try:
                 batches = [self._joined(items, chunk)]
             except RuntimeError:  # their shapes differ, and the field that is at fault will be named
                 batches = [self._joined([item], [index]) for item, index in zip(items, chunk, strict=True)]
             yield from batches
+
+    def _items(self, indices: Sequence[int]) -> list[Any]:
+        if indices and getattr(self.dataset, "__getitems__", None):
+            return [*self.dataset.__getitems__([*indices])]
+        return [self.dataset[index] for index in indices]
 
     def _joined(self, items: list[Any], indices: Sequence[int]) -> Batch:
         return as_batch(default_collate(items), self.mask)._replace(indices=indices)

@@ -232,7 +232,5 @@ def test_a_killed_run_resumes_with_the_same_result(size, fatal_call, tmp_path):
     )
     assert quantiles == (expected.calibration.q.tolist(),) * size
     assert summaries == (expected.summary(),) * size
-    assert sum(seen) <= FIELDS - 4 * (
-        fatal_call - 4
-    )  # a batch of each stage is checked, and one may be short
+    assert sum(seen) <= FIELDS - 4 * (fatal_call - 4)  # each stage checks a batch, and one may be short
     assert not folder.exists()

@@ -71,7 +71,7 @@ class Checkpoint:
                     self.folder.rmdir()
 
     def fill(self, stage: str, batches: Iterable[Batch], work: Callable[[Batch], Columns]) -> Iterator[int]:
-        """Appends the work on each field that the stage's table lacks. Yields how many fields each batch had."""
+        """Appends the work on each field that the stage's table lacks. Yields the size of each batch."""
         table, saved = self.tables[stage], self._stages.get(stage, {})
         done, seen, data, crc = len(table), 0, dict[str, int](), saved.get("crc", 0)
         for batch in batches:
