@@ -5,9 +5,10 @@ namespace picp {
 namespace {
 
 constexpr Index panel_columns = 256;
-constexpr Index strip_columns = 64;       // the least that a thread takes of a row: one register tile
-constexpr Index lines_per_product = 48;   // of a 1D field, where one plane is only one row
-constexpr Index smallest_part = 1 << 12;  // of a plane, in points, that is worth a thread
+constexpr Index most_fetched = 250 * 256;  // floats; more, beside the folded panel, overflow the cache
+constexpr Index strip_columns = 64;        // the least that a thread takes of a row: one register tile
+constexpr Index lines_per_product = 48;    // of a 1D field, where one plane is only one row
+constexpr Index smallest_part = 1 << 12;   // of a plane, in points, that is worth a thread
 
 // Two ways to run a step that has `items` items in each of `planes` planes, as body(plane, first, last).
 struct Alone {
@@ -28,7 +29,7 @@ struct Together {
   }
 };
 
-// The values [first, last) of x, gated if there is a gate.
+// Multiplies the values [first, last) by their gate, if there is one.
 void open_gate(Gated x, Index first, Index last) {
   if (!x.gate) return;
   for_each_vector(last - first, [=](Index offset, int count) PICP_INLINE_LAMBDA {
@@ -37,35 +38,44 @@ void open_gate(Gated x, Index first, Index last) {
   });
 }
 
-// (size, columns) to (rows, columns). Cosines are even and sines odd, so folding point n onto
-// size - n halves both products.
-void reduce_axis(const LeadingAxis& axis, Rows<const float> in, Index columns, Rows<float> out) {
+// (size, columns) to (rows, columns), for up to a panel of columns. Cosines are even and sines odd, so
+// folding point n onto size - n halves both products.
+void reduce_panel(const LeadingAxis& axis, Rows<const float> in, Index columns, Rows<float> out, Lookahead* ahead) {
   static thread_local Scratch<float> scratch;
-  const Index pitch = scratch_pitch(std::min(columns, panel_columns));
-  const Index evens = axis.size / 2 + 1, odds = (axis.size - 1) / 2;
+  const Index pitch = scratch_pitch(columns), evens = axis.size / 2 + 1, odds = (axis.size - 1) / 2;
   const Rows<float> even{scratch.reserve(axis.size * pitch), pitch}, odd = even.from(evens, 0);
   const Strided cos{axis.table, axis.size, 1}, sin{axis.table + (axis.highest + 1) * axis.size + 1, axis.size, 1};
 
-  for (Index start = 0; start < columns; start += panel_columns) {
-    const Index width = std::min(panel_columns, columns - start);
-    for (Index n = 0; n < evens; ++n) {
-      const float* point = in[n] + start;
-      float* sums = even[n];
-      if (n == 0 || n > odds) {  // its own mirror image
-        for_each_vector(width,
-                        [&](Index at, int count) PICP_INLINE_LAMBDA { store(sums + at, load(point + at, count)); });
-        continue;
-      }
-      const float* mirror = in[axis.size - n] + start;
-      float* differences = odd[n - 1];
-      for_each_vector(width, [&](Index at, int count) PICP_INLINE_LAMBDA {
-        const Floats a = load(point + at, count), b = load(mirror + at, count);
-        store(sums + at, a + b);
-        store(differences + at, a - b);
-      });
+  for (Index n = 0; n < evens; ++n) {
+    const float* point = in[n];
+    float* sums = even[n];
+    if (n == 0 || n > odds) {  // its own mirror image
+      for_each_vector(columns,
+                      [&](Index at, int count) PICP_INLINE_LAMBDA { store(sums + at, load(point + at, count)); });
+      continue;
     }
-    matmul(axis.highest + 1, width, evens, cos, even, out.from(0, start));
-    matmul(axis.highest, width, odds, sin, odd, out.from(axis.highest + 1, start));
+    const float* mirror = in[axis.size - n];
+    float* differences = odd[n - 1];
+    for_each_vector(columns, [&](Index at, int count) PICP_INLINE_LAMBDA {
+      const Floats a = load(point + at, count), b = load(mirror + at, count);
+      store(sums + at, a + b);
+      store(differences + at, a - b);
+    });
+  }
+  matmul(axis.highest + 1, columns, evens, cos, even, out, ahead);
+  matmul(axis.highest, columns, odds, sin, odd, out.from(axis.highest + 1, 0), ahead);
+}
+
+// The same for the columns [from, to) of whole rows. If `fetching`, the input comes from memory, and what
+// follows a panel, in these rows or in the next plane, is fetched meanwhile.
+void reduce_axis(const LeadingAxis& axis, Rows<const float> in, Index from, Index to, Rows<float> out, bool fetching) {
+  for (Index start = from; start < to; start += panel_columns) {
+    const Index width = std::min(panel_columns, to - start), next = (start + width) % in.pitch;
+    Lookahead ahead(axis.rows() * width * (axis.size / 2 + 1));
+    const bool fetches = fetching && axis.size * width <= most_fetched;
+    if (fetches)
+      ahead.add(next ? in[0] + next : in[axis.size], in.pitch, axis.size, std::min(panel_columns, in.pitch - next));
+    reduce_panel(axis, in.from(0, start), width, out.from(0, start), fetches ? &ahead : nullptr);
   }
 }
 
@@ -82,9 +92,8 @@ void analyze_planes(const Basis& basis, Index start, Index planes, Gated x, floa
     run(1, planes * points,
         [&](Index, Index from, Index to) { open_gate(x, start * points + from, start * points + to); });
   run(planes, ceil_div(slice, strip_columns), [&](Index plane, Index from, Index to) {
-    const Index column = from * strip_columns, width = std::min(to * strip_columns, slice) - column;
-    reduce_axis(first, {x.result() + (start + plane) * points + column, slice}, width,
-                slices.from(plane * first.rows(), column));
+    reduce_axis(first, {x.result() + (start + plane) * points, slice}, from * strip_columns,
+                std::min(to * strip_columns, slice), slices.from(plane * first.rows(), 0), !x.gate);
   });
   run(1, planes * first.rows(), [&](Index, Index from, Index to) {
     if (outer.trivial())
@@ -93,7 +102,7 @@ void analyze_planes(const Basis& basis, Index start, Index planes, Gated x, floa
     const Index pitch = scratch_pitch(basis.size);
     const Rows<float> lines{scratch.reserve(inner.rows() * pitch), pitch};
     for (Index row = from; row < to; ++row) {
-      reduce_axis(inner, {slices[row], basis.size}, basis.size, lines);
+      reduce_axis(inner, {slices[row], basis.size}, 0, basis.size, lines, false);
       matmul(inner.rows(), sum_pitch, basis.size, {lines.data, pitch, 1}, basis.last, sums.from(row * inner.rows(), 0));
     }
   });

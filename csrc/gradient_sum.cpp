@@ -48,7 +48,7 @@ GradientSum::GradientSum(Index outputs, Index inputs)
       weight_(round_up(outputs, block_outputs) * round_up(inputs, block_inputs)),
       bias_(outputs) {}
 
-void GradientSum::add(Rows<const float> g, Rows<const float> x, Index length) {
+void GradientSum::add(Rows<const float> g, Rows<const float> x, Index length, Lookahead& ahead) {
   double* block = weight_.data();
   for (Index output = 0; output < outputs_; output += block_outputs) {
     // A block that overhangs repeats the last row, and total() ignores those sums.
@@ -56,6 +56,7 @@ void GradientSum::add(Rows<const float> g, Rows<const float> x, Index length) {
     for (int o = 0; o < block_outputs; ++o) g_rows[o] = g[std::min(output + o, outputs_ - 1)];
     for (Index input = 0; input < inputs_; input += block_inputs, block += block_size) {
       for (int i = 0; i < block_inputs; ++i) x_rows[i] = x[std::min(input + i, inputs_ - 1)];
+      ahead.advance(block_size * length);
       add_block(g_rows, x_rows, length, block);
     }
     for (Index o = output; o < std::min(output + block_outputs, outputs_); ++o) {

@@ -15,7 +15,7 @@ class GradientSum {
   GradientSum(Index outputs, Index inputs);
 
   // Each row of g and x must end in zeros up to a whole vector.
-  void add(Rows<const float> g, Rows<const float> x, Index length);
+  void add(Rows<const float> g, Rows<const float> x, Index length, Lookahead& ahead);
 
   // Adds up the threads' parts, in order.
   static void total(std::span<const GradientSum> parts, float* weight, float* bias);

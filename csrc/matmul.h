@@ -1,7 +1,7 @@
 // The matrix product that the transforms and the pointwise layers are made of.
 #pragma once
 
-#include "simd.h"
+#include "lookahead.h"
 
 namespace picp {
 
@@ -28,7 +28,8 @@ enum class Write { assign, add };
 
 // c (m x n) = a (m x k) * b (k x n), or c += that. Each row of b must be readable up to a whole
 // number of vectors; what lies past column n does not matter.
-void matmul(Index m, Index n, Index k, Strided a, Rows<const float> b, Rows<float> c, Write = Write::assign);
+void matmul(Index m, Index n, Index k, Strided a, Rows<const float> b, Rows<float> c, Lookahead* = nullptr,
+            Write = Write::assign);
 
 // A pitch for scratch rows of `length` floats: an odd number of cache lines, so that a column of
 // them spreads over all the cache's sets. Fields often have strides that are powers of two.

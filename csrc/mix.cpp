@@ -6,7 +6,6 @@ namespace picp {
 namespace {
 
 constexpr int tile_rows = 4, tile_columns = vector_registers == 32 ? 4 : 2;
-constexpr Index chunk_floats = 512;
 constexpr Index prefetch_floats = 32;
 
 struct Operand {
@@ -75,7 +74,9 @@ void mix(ModeMatrix a, ModeMatrix b, Index floats, float* out, int threads) {
       pairs_of(1, b_sign),
       pairs_of(-a_sign * b_sign, a_sign)};
 
+  // A chunk of b is a whole page if it is read only once, and otherwise short enough to stay in cache.
   // Chunks shrink, down to a cache line, until every thread has several items.
+  const Index chunk_floats = rows <= tile_rows ? 1024 : 512;
   threads = threads_for(threads, 2. * rows * columns * product.depth * floats);
   const Index panels = ceil_div(columns, tile_columns), lines = ceil_div(floats, 16);
   const Index chunks = std::clamp(ceil_div(4 * threads, panels), ceil_div(floats, chunk_floats), lines);

@@ -17,9 +17,11 @@ void linear(Index samples, Field<const float> x, Strided weight, const float* bi
     [[maybe_unused]] const FlushDenormals flush;
     const auto [inputs, sums] = reserve_tiles(x.channels, out.channels);
     const Epilogue finish{bias, false, out, {}};
-    for_each_tile(worker, samples, x.points, tile_points, [&](Tile tile) {
+    for_each_tile(worker, samples, x.points, tile_points, [&](Tile tile, Tile next) {
+      Lookahead ahead(out.channels * tile.length * x.channels);
+      fetch(ahead, x, next), finish.fetch_outputs(ahead, tile);
       gather(x, tile, inputs);
-      matmul(out.channels, tile.length, x.channels, weight, inputs, sums);
+      matmul(out.channels, tile.length, x.channels, weight, inputs, sums, &ahead);
       finish(sums, tile);
     });
   });
@@ -31,10 +33,12 @@ void linear_gradients(Index samples, Field<const float> g, Field<const float> x,
   parallel(threads, [&](Worker worker) {
     [[maybe_unused]] const FlushDenormals flush;
     const auto [upstream, inputs] = reserve_tiles(g.channels, x.channels);
-    for_each_tile(worker, samples, x.points, tile_points, [&](Tile tile) {
+    for_each_tile(worker, samples, x.points, tile_points, [&](Tile tile, Tile next) {
+      Lookahead ahead(g.channels * tile.length * x.channels);
+      fetch(ahead, g, next), fetch(ahead, x, next);
       gather(g, tile, upstream);
       gather(x, tile, inputs);
-      parts[worker.index].add(upstream, inputs, tile.length);
+      parts[worker.index].add(upstream, inputs, tile.length, ahead);
     });
   });
   GradientSum::total(parts, gradients.weight, gradients.bias);
@@ -47,14 +51,16 @@ void mlp(Index samples, Field<const float> x, Mlp layers, Residual residual, Epi
   parallel(threads_for_layer(threads, samples, x.points, x.channels + out.channels, width), [&](Worker worker) {
     [[maybe_unused]] const FlushDenormals flush;
     const auto [inputs, hidden, sums] = reserve_tiles(x.channels, width, out.channels);
-    for_each_tile(worker, samples, x.points, tile_points, [&](Tile tile) {
+    for_each_tile(worker, samples, x.points, tile_points, [&](Tile tile, Tile next) {
+      Lookahead ahead(width * tile.length * (x.channels + out.channels));
+      fetch(ahead, x, next), fetch(ahead, residual.x, tile), finish.fetch_outputs(ahead, tile);
       gather(x, tile, inputs);
       for (Index at = 0; at < tile.length; at += batch_lanes) {  // in strips, which stay in the first cache
         const Rows<float> strip{hidden.data, batch_lanes};
-        matmul(width, batch_lanes, x.channels, first, inputs.from(0, at), strip);
+        matmul(width, batch_lanes, x.channels, first, inputs.from(0, at), strip, &ahead);
         for (Index h = 0; h < width; ++h)
           store_batch(strip[h], Gelu(load_batch(strip[h], layers.first.bias[h])).value());
-        matmul(out.channels, batch_lanes, width, second, strip, sums.from(0, at));
+        matmul(out.channels, batch_lanes, width, second, strip, sums.from(0, at), &ahead);
       }
       for (Index channel = 0; channel < residual.x.channels; ++channel) {
         const float gate = residual.gate[channel], *added = residual.x[tile][channel];
@@ -74,7 +80,7 @@ void residual_backward(Index samples, Field<const float> g, Field<const float> s
   std::vector<double> parts(threads * g.channels);
   parallel(threads, [&](Worker worker) {
     [[maybe_unused]] const FlushDenormals flush;
-    for_each_tile(worker, samples, g.points, run, [&](Tile tile) {
+    for_each_tile(worker, samples, g.points, run, [&](Tile tile, Tile) {
       for (Index channel = 0; channel < g.channels; ++channel) {
         const Index start = g[tile][channel] - g.data;
         const float gate = residual.gate[channel];
@@ -103,13 +109,15 @@ void mlp_backward(Index samples, Field<const float> g, Field<const float> x, Mlp
   parallel(threads, [&](Worker worker) {
     [[maybe_unused]] const FlushDenormals flush;
     const auto [inputs, upstream, hidden, hidden_gradient] = reserve_tiles(x.channels, g.channels, width, width);
-    for_each_tile(worker, samples, x.points, tile_points, [&](Tile tile) {
+    for_each_tile(worker, samples, x.points, tile_points, [&](Tile tile, Tile next) {
+      Lookahead ahead(2 * width * tile.length * (x.channels + g.channels));
+      fetch(ahead, x, next), fetch(ahead, g, next), fetch(ahead, x_gradient, tile);
       gather(x, tile, inputs);
       gather(g, tile, upstream);
       // Whole vectors, so that the zeros which end the upstream rows also end the hidden gradient's.
       const Index length = round_up(tile.length, lanes);
-      matmul(width, length, x.channels, first, inputs, hidden);
-      matmul(width, length, g.channels, second.transposed(), upstream, hidden_gradient);
+      matmul(width, length, x.channels, first, inputs, hidden, &ahead);
+      matmul(width, length, g.channels, second.transposed(), upstream, hidden_gradient, &ahead);
       for (Index h = 0; h < width; ++h)
         for (Index at = 0; at < length; at += batch_lanes) {
           float *value = hidden[h] + at, *gradient = hidden_gradient[h] + at;
@@ -119,8 +127,8 @@ void mlp_backward(Index samples, Field<const float> g, Field<const float> x, Mlp
           store_batch(gradient,
                       batch_of([&](int i) PICP_INLINE_LAMBDA { return load(gradient + i * lanes) * slope[i]; }));
         }
-      second_parts[worker.index].add(upstream, hidden, length);
-      first_parts[worker.index].add(hidden_gradient, inputs, length);
+      second_parts[worker.index].add(upstream, hidden, length, ahead);
+      first_parts[worker.index].add(hidden_gradient, inputs, length, ahead);
       if (x_gradient) matmul(x.channels, tile.length, width, first.transposed(), hidden_gradient, x_gradient[tile]);
     });
   });

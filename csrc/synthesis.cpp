@@ -10,16 +10,15 @@ namespace {
 void spread_modes(const Basis& basis, Index samples, Index channels, const float* spectrum, Rows<float> sums,
                   Worker worker) {
   const auto& [outer, inner, size, columns, table] = basis;
-  const Index per_sample = (outer.highest + 1) * (inner.highest + 1);
-  const auto [first, last] = worker.share(samples * per_sample);
+  const auto [first, last] = worker.share(samples * (outer.highest + 1) * channels);
   for (Index item = first; item < last; ++item) {
-    const Index sample = item / per_sample, j = item % per_sample / (inner.highest + 1), k = item % (inner.highest + 1);
-    for (Index channel = 0; channel < channels; ++channel) {
-      const Rows<const float> from{spectrum + (sample * channels + channel) * basis.spectrum_floats(), columns};
-      const Rows<float> to = sums.from(sample * outer.rows() * inner.rows(), channel * columns);
+    const Index channel = item % channels, j = item / channels % (outer.highest + 1);
+    const Index sample = item / channels / (outer.highest + 1);
+    const Rows<const float> from{spectrum + (sample * channels + channel) * basis.spectrum_floats(), columns};
+    const Rows<float> to = sums.from(sample * outer.rows() * inner.rows(), channel * columns);
+    for (Index k = 0; k <= inner.highest; ++k)
       butterfly<to_sums>({from, inner.modes, mode_rows(outer, j), mode_rows(inner, k)},
                          {to, inner.rows(), sum_rows(outer, j), sum_rows(inner, k)}, columns);
-    }
   }
 }
 
@@ -64,18 +63,21 @@ void write_tiles(const Basis& basis, Index samples, Skip skip, const Epilogue& f
   const bool bare = !skip.x && !finish.bias && !finish.gelu;
   const auto [inputs, partial] = reserve_tiles(skip.x.channels, channels);
 
-  for_each_tile(worker, samples, finish.out.points, whole_lines, [&](Tile tile) {
+  for_each_tile(worker, samples, finish.out.points, whole_lines, [&](Tile tile, Tile next) {
     const Rows<float> out = bare ? finish.out[tile] : partial;
+    Lookahead ahead(channels * tile.length * (basis.columns + skip.x.channels));
+    fetch(ahead, skip.x, next);
+    finish.fetch_outputs(ahead, bare ? next : tile);
     for (Index done = 0; done < tile.length;) {
       const Index line = (tile.start + done) / size, point = (tile.start + done) % size;
       const Index length = std::min(size - point, tile.length - done);
       matmul(channels, length, basis.columns, amplitudes(tile.sample, line), basis.last.from(0, point),
-             out.from(0, done));
+             out.from(0, done), &ahead);
       done += length;
     }
     if (skip.x) {
       gather(skip.x, tile, inputs);
-      matmul(channels, tile.length, skip.x.channels, skip.weight, inputs, out, Write::add);
+      matmul(channels, tile.length, skip.x.channels, skip.weight, inputs, out, &ahead, Write::add);
     }
     if (!bare) finish(out, tile);
   });

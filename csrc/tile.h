@@ -26,15 +26,22 @@ struct Field {
   Rows<T> operator[](Tile tile) const { return {data + tile.sample * channels * points + tile.start, points}; }
 };
 
-// Calls body(tile) for this worker's share of the tiles, in order.
+// Calls body(tile, next) for this worker's share of the tiles, in order. The last one's next is empty.
 template <class Body>
 void for_each_tile(Worker worker, Index samples, Index points, Index length, Body&& body) {
   const Index per_sample = ceil_div(points, length);
-  const auto [first, last] = worker.share(samples * per_sample);
-  for (Index tile = first; tile < last; ++tile) {
-    const Index start = tile % per_sample * length;
-    body(Tile{tile / per_sample, start, std::min(length, points - start)});
-  }
+  const auto share = worker.share(samples * per_sample);
+  const auto tile_at = [&](Index index) {
+    const Index start = index % per_sample * length;
+    return index < share.second ? Tile{index / per_sample, start, std::min(length, points - start)} : Tile{};
+  };
+  for (Index index = share.first; index < share.second; ++index) body(tile_at(index), tile_at(index + 1));
+}
+
+// Has a tile of a field fetched, if the field is there. It has more rows than the hardware would follow.
+template <class T>
+void fetch(Lookahead& ahead, Field<T> field, Tile tile) {
+  if (field) ahead.add(field[tile].data, field.points, field.channels, tile.length);
 }
 
 // Rows of scratch for each of several tiles, with the given numbers of channels.
@@ -49,10 +56,8 @@ std::array<Rows<float>, sizeof...(Counts)> reserve_tiles(Counts... channels) {
 inline void gather(Field<const float> field, Tile tile, Rows<float> to) {
   const Rows<const float> from = field[tile];
   for (Index channel = 0; channel < field.channels; ++channel)
-    for_each_vector(tile.length, [row = from[channel], copy = to[channel]](Index at, int count) PICP_INLINE_LAMBDA {
-      store(copy + at, load(row + at, count));
-      __builtin_prefetch(row + at + tile_points, 0, 2);  // more channels than the hardware follows
-    });
+    for_each_vector(tile.length, [row = from[channel], copy = to[channel]](Index at, int count)
+                                     PICP_INLINE_LAMBDA { store(copy + at, load(row + at, count)); });
 }
 
 // The last step of a layer: out = sums + bias, through GELU if asked, with GELU's slope if asked.
@@ -60,6 +65,8 @@ struct Epilogue {
   const float* bias = nullptr;
   bool gelu = false;
   Field<float> out, slope;
+
+  void fetch_outputs(Lookahead& ahead, Tile tile) const { fetch(ahead, out, tile), fetch(ahead, slope, tile); }
 
   void operator()(Rows<const float> sums, Tile tile) const {
     for (Index channel = 0; channel < out.channels; ++channel) {
