@@ -12,6 +12,7 @@ from picp_fast.nn.dropout import Dropout
 from picp_fast.nn.sizes import checked_modes, checked_size
 from picp_fast.nn.spectral_conv import SpectralConv
 from picp_fast.ops.layer import check_field, without_autocast
+from picp_fast.ops.spectral import consuming_block
 
 HEAD_WIDTH = 128
 
@@ -26,18 +27,20 @@ class FourierBlock(nn.Module):
         self.gelu = gelu
         self.dropout = Dropout(dropout) if dropout else None
 
-    def forward(self, x: Tensor, lift: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, lift: Tensor | None = None, consume: bool = False) -> Tensor:
         """Given `lift`, a matrix `(width, channels)`, this is the block applied to `lift · x`.
 
         Both branches are linear, so the lift moves into their weights. The block then transforms a few
-        channels and not `width` of them, and the lifted field never exists.
+        channels and not `width` of them, and the lifted field never exists. With `consume`, x may be overwritten.
         """
         weight: Tensor = self.spectral.weight
         skip: Tensor = self.skip.weight
         if lift is not None:
             with without_autocast(x):
                 weight, skip = ops.linear(weight.unsqueeze(0), lift.T).squeeze(0), skip @ lift
-        y = ops.spectral_conv(x, weight, skip, self.skip.bias, gelu=self.gelu)
+        y = (consuming_block if consume else ops.spectral_conv)(
+            x, weight, skip, self.skip.bias, gelu=self.gelu
+        )
         return y if self.dropout is None else self.dropout(y)
 
 
@@ -101,11 +104,28 @@ class FNO(nn.Module):
         if self.padding:
             h = functional.pad(h, [0, self.padding] * len(grid))
         lift = torch.cat([self.lift.weight, self.lift.bias.unsqueeze(1)], dim=1)
+        later = {"consume": True} if self._blocks_are_private() else {}
         for index, block in enumerate(self.blocks):
-            h = block(h, lift) if index == 0 else block(h)
+            h = block(h, lift) if index == 0 else block(h, **later)
         if self.padding:
             h = functional.pad(h, [0, -self.padding] * len(grid))
         return ops.mlp(h, self.hidden.weight, self.hidden.bias, self.output.weight, self.output.bias)
+
+    def _blocks_are_private(self) -> bool:
+        """Whether, in inference, no hook and no user's module can keep a field that passes between blocks."""
+        if (
+            torch.is_grad_enabled()
+            or torch.compiler.is_compiling()
+            or nn.modules.module._has_any_global_hook()
+        ):
+            return False
+        return all(
+            type(module) in (FourierBlock, Dropout)
+            and not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+            for block in self.blocks
+            for module in (block, getattr(block, "dropout", None))
+            if module is not None
+        )
 
     def _features(self, x: Tensor) -> Tensor:
         """x, its coordinates, and ones, which carry the lift's bias and become zeros in the padding."""

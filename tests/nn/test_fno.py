@@ -154,6 +154,44 @@ def test_outputs_can_be_changed_in_place():
     )
 
 
+@pytest.mark.parametrize(("grid", "modes"), [((1100,), (20,)), ((600,), (300,)), ((9, 70), (6, 4))])
+def test_inference_reuses_the_blocks_memory(grid, modes):
+    model, x = small_fno(modes=modes, layers=3), torch.randn(2, 2, *grid)
+    with torch.no_grad(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        y = model(x)
+    assert [event.name for event in profile.events()].count("picp_fast::spectral_conv_") == 2
+    assert torch.equal(y, model(x))
+
+
+@pytest.mark.parametrize("way", ["hook", "pre-hook", "global hook", "dropout's hook", "wrapper", "patch"])
+def test_fields_that_a_user_keeps_are_not_overwritten(way, request):
+    model, kept = small_fno(layers=3, dropout=0.1).eval(), []
+
+    def keep(*arguments):
+        field = arguments[-1][0] if isinstance(arguments[-1], tuple) else arguments[-1]
+        kept.append((field, field.clone()))
+
+    class Wrapper(nn.Sequential):
+        def forward(self, x):
+            return keep(x) or super().forward(x)
+
+    block, forward = model.blocks[1], model.blocks[1].forward
+    {
+        "hook": lambda: block.register_forward_hook(keep),
+        "pre-hook": lambda: block.register_forward_pre_hook(keep),
+        "global hook": lambda: request.addfinalizer(
+            nn.modules.module.register_module_forward_hook(keep).remove
+        ),
+        "dropout's hook": lambda: block.dropout.register_forward_hook(keep),
+        "wrapper": lambda: model.blocks.add_module("1", Wrapper(block)),
+        "patch": lambda: setattr(block, "forward", lambda x: keep(x) or forward(x)),
+    }[way]()
+    with torch.no_grad():
+        model(torch.randn(1, 2, 8, 8))
+    assert kept
+    assert all(torch.equal(*pair) for pair in kept)
+
+
 def test_empty_batch(device):
     model = small_fno().to(device)
     x = torch.ones(0, 2, 8, 8, device=device)

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
+from picp_fast.ops import dispatch
 from picp_fast.ops.layer import check_field, check_parameter
 from picp_fast.ops.spectral import passes
 
@@ -48,6 +50,26 @@ def spectral_conv(
     weight = _cropped(weight, smallest, leading=frequencies is None)
     listed = [] if frequencies is None else _listed(frequencies, weight.shape[2:-2], grid, output_grid)
     return passes.layer(x, (weight, skip, bias), output_grid, gelu, listed)
+
+
+def consuming_block(x: Tensor, weight: Tensor, skip: Tensor, bias: Tensor, gelu: bool) -> Tensor:
+    """`spectral_conv` on a field that nothing else will use, so that the result may take its memory.
+
+    That halves a model's peak memory in inference. The C++ kernel allows it: it reads all channels of some
+    points before it writes them.
+    """
+    if (
+        torch.is_grad_enabled()
+        or torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or dispatch.transforms_active()
+        or dispatch.choose(x) != "cpu"
+        or not (x.is_contiguous() and x.numel() and weight.shape[:2] == skip.shape == (x.shape[1],) * 2)
+        or not all(t.dtype == torch.float32 and t.is_cpu for t in (x, weight, skip, bias))
+    ):
+        return spectral_conv(x, weight, skip, bias, gelu=gelu)
+    passes.overwrite(x, _cropped(weight, x.shape[2:], leading=True), skip, bias, gelu, "cpu")
+    return x
 
 
 def _listed(

@@ -149,6 +149,19 @@ def _composed(
     return elementwise.gelu(y, backend) if gelu else y
 
 
+def _overwrite(x: Tensor, weight: Tensor, skip: Tensor, bias: Tensor, gelu: bool, backend: str) -> None:
+    plan = _plan(x.shape[2:], x.shape[2:], weight.shape, (), backend, x)
+    mixed = plan.mix(plan.source.analyze(x), False, weight, False)
+    plan.target.transforms.synthesize(mixed, plan.target.basis, x, skip, bias, gelu, x, None)
+
+
+overwrite = dispatch.define_layer(
+    "spectral_conv_",
+    ["Tensor(a!) x", "Tensor weight", "Tensor skip", "Tensor bias", "bool gelu"],
+    "()",
+    _overwrite,
+    lambda *_: None,
+)
 _convolution = _Convolution("spectral_form", ["int[] listed"])
 layer = FusedLayer(
     "spectral_conv",
