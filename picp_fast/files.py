@@ -4,7 +4,8 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,27 +16,49 @@ from torch import Tensor, nn
 PathLike = str | os.PathLike[str]
 
 
-def write_atomically(path: PathLike, content: bytes) -> None:
-    """Whenever the process stops, `path` holds its old content or all of the new."""
+@contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """A new file's path, which becomes `path` if all goes well. Until then `path` keeps its old content."""
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial{path.suffix}")
     try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
+        yield partial
+        with writing(path), partial.open("rb+") as file:
             os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from error
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(path: PathLike) -> Iterator[None]:
+    """The system's errors, such as a full disk, name `path`."""
+    try:
+        yield
+    except OSError as error:
+        if not error.errno:
+            raise
+        raise OSError(error.errno, os.strerror(error.errno), str(path)) from error
+
+
+def write_atomically(path: PathLike, content: bytes) -> None:
+    """Whenever the process stops, `path` holds its old content or all of the new."""
+    with writing(path), replacing(path) as partial:
+        partial.write_bytes(content)
 
 
 def fingerprint(tensor: Tensor) -> str:
     """Shape, dtype and a hash of the values, whatever the strides and the device."""
     digest = hashlib.sha256(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return f"{tuple(tensor.shape)} {str(tensor.dtype).removeprefix('torch.')} #{digest.hexdigest()[:16]}"
+
+
+def field_hashes(fields: Tensor) -> Tensor:
+    """64 bits for each field of a batch, from its values in float32."""
+    rows = fields.detach().to("cpu", torch.float32).contiguous().flatten(1).numpy()
+    digests = (hashlib.sha256(row.data).digest()[:8] for row in rows)
+    return torch.tensor([int.from_bytes(digest, "little", signed=True) for digest in digests])
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
@@ -73,6 +96,15 @@ class Format:
             return tensors, json.loads(metadata["header"])
         except (safetensors.SafetensorError, json.JSONDecodeError, KeyError) as error:
             raise ValueError(f"{path} is damaged, or is not a {self.name} ({error})") from error
+
+    def is_format_of(self, path: PathLike) -> bool:
+        import safetensors
+
+        try:
+            with safetensors.safe_open(path, framework="pt") as file:
+                return bool((file.metadata() or {}).get("format") == self.name)
+        except safetensors.SafetensorError:
+            return False
 
     def _check(self, path: PathLike, metadata: Mapping[str, str]) -> None:
         if metadata.get("format") != self.name:

@@ -1,6 +1,7 @@
 """Training, and the transforms that let a model map physical units to physical units."""
 
-from picp_fast.training.loop import pinball, relative_l2, train
+from picp_fast.training.loop import train
+from picp_fast.training.losses import pinball, relative_l2
 from picp_fast.training.surrogate import Surrogate
 from picp_fast.training.transforms import ChannelsLast, Log, Normalize, Transform
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from picp_fast.files import Format, PathLike, fingerprint, tensors_of
+from picp_fast.files import Format, PathLike, tensors_of
 from picp_fast.nn import FNO
 from picp_fast.training.surrogate import Surrogate, shapes
 
@@ -24,13 +24,10 @@ DIFFERENCES_SHOWN = 3
 class Checkpoint:
     """The file at `path`, for one run."""
 
-    def __init__(
-        self, path: PathLike, surrogate: Surrogate, x: Tensor, y: Tensor, settings: Mapping[str, float]
-    ) -> None:
+    def __init__(self, path: PathLike, surrogate: Surrogate, settings: Mapping[str, object]) -> None:
         self.path = Path(path)
         self.surrogate = surrogate
-        self.run = {name: str(value) for name, value in settings.items()}
-        self.run |= {"data x": fingerprint(x), "data y": fingerprint(y)} | _architecture(surrogate)
+        self.run = {name: str(value) for name, value in settings.items()} | _architecture(surrogate)
 
     def save(self, optimizer: torch.optim.Optimizer, losses: list[float]) -> None:
         tensors = {f"surrogate/{name}": tensor for name, tensor in tensors_of(self.surrogate).items()}
@@ -70,6 +67,11 @@ class Checkpoint:
                 f"{self.path} is the checkpoint of another run: {listed}. Choose another path, or delete it "
                 "to start again."
             )
+
+
+def stored_losses(path: PathLike) -> list[float]:
+    """Of each finished epoch, those before a resumption included."""
+    return list(FORMAT.read(path)[1]["losses"])
 
 
 def _differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:

@@ -3,50 +3,31 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from numbers import Integral
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import Dataset
 
+from picp_fast.conformal.streaming.group import Group
 from picp_fast.files import PathLike
 from picp_fast.progress import progress_bar
 from picp_fast.seeding import seeded
 from picp_fast.training.checkpoint import Checkpoint
+from picp_fast.training.data import TrainingData, training_data
+from picp_fast.training.losses import pinball, relative_l2
 from picp_fast.training.surrogate import Surrogate
-from picp_fast.training.transforms import Normalize, require_finite
-
-
-def relative_l2(prediction: Tensor, truth: Tensor) -> Tensor:
-    """‖prediction - truth‖ / ‖truth‖ for each field, over all its channels and points."""
-    if prediction.shape != truth.shape:
-        raise ValueError(
-            f"the prediction is shaped {tuple(prediction.shape)} and the truth {tuple(truth.shape)}: "
-            "expected the same (batch, channels, *grid)"
-        )
-    return _norms(prediction - truth) / _norms(truth)
-
-
-def pinball(prediction: Tensor, truth: Tensor, quantiles: Sequence[float]) -> Tensor:
-    """For each field, the mean pinball loss over mean |truth|. It is least at the true `quantiles`.
-
-    `prediction` holds all the channels of the first quantile, then those of the second, and so on.
-    """
-    expected = len(truth), len(quantiles) * truth.shape[1], *truth.shape[2:]
-    if prediction.shape != expected:
-        raise ValueError(
-            f"the prediction is shaped {tuple(prediction.shape)}: expected {expected}, with "
-            f"{len(quantiles)} quantiles for each channel of the truth"
-        )
-    errors = (truth - part for part in prediction.chunk(len(quantiles), 1))
-    losses = [torch.maximum(level * e, (level - 1) * e) for level, e in zip(quantiles, errors, strict=True)]
-    return torch.cat(losses, 1).flatten(1).mean(1) / truth.abs().flatten(1).mean(1)
+from picp_fast.training.transforms import Normalize
 
 
 def train(
     model: nn.Module,
-    x: Tensor,
-    y: Tensor,
+    x: Tensor | Dataset[Any],
+    y: Tensor | None = None,
     *,
     quantiles: Sequence[float] | None = None,
     epochs: int = 200,
@@ -59,9 +40,11 @@ def train(
     checkpoint_seconds: float = 5.0,
     on_epoch: Callable[[int, float], object] | None = None,
     progress: bool = True,
+    distributed: bool = False,
 ) -> Surrogate:
     """Train `model` in place on fields in physical units, and give it back as a Surrogate in eval mode.
 
+    The fields are two tensors, or one data set of `(x, y)` pairs, which need not fit in memory.
     A plain module gets its inputs and outputs normalised per channel. For other transforms pass a Surrogate:
     those without statistics are fitted. Model and data move to `device`, by default the model's.
     With three `quantiles`, such as (0.05, 0.5, 0.95), the loss is the pinball loss, as CQR needs.
@@ -69,6 +52,9 @@ def train(
 
     With a `checkpoint` path, the state is saved after the last epoch, and after any that ends
     `checkpoint_seconds` or more after the last save. The same call then resumes, with the same result.
+
+    If `distributed`, each process of the default group makes this call, with all the data, and takes a share
+    of each batch. Rank 0 writes the checkpoint and shows the progress.
     """
     settings = _Settings(epochs, batch_size, float(learning_rate), float(weight_decay), seed)
     if not isinstance(model, nn.Module) or not any(p.requires_grad for p in model.parameters()):
@@ -78,29 +64,33 @@ def train(
     surrogate = (
         model if isinstance(model, Surrogate) else Surrogate(model, Normalize(), Normalize(), quantiles)
     )
-    x, y = _checked_data(surrogate, x, y)
-    store = None if checkpoint is None else Checkpoint(checkpoint, surrogate, x, y, asdict(settings))
-
     device = next(surrogate.parameters()).device if device is None else device
-    parameters = list(surrogate.to(device).parameters())
-    x, y = (fields.to(device).contiguous() for fields in (x, y))
-    # Fused Adam takes no complex weights, which other libraries' FNOs have.
-    fused = all(p.is_floating_point() for p in parameters)
-    optimizer = torch.optim.Adam(parameters, learning_rate, weight_decay=weight_decay, fused=fused)
-    losses = store.restore(optimizer) if store else []
-    with torch.no_grad():
-        encoded = surrogate.fit_transforms(x, y).inputs.encode(x)
+    group = Group(distributed)
+    progress = progress and group.rank == 0
+    with group:
+        data = training_data(surrogate, x, y, group, progress)
+        parameters = list(surrogate.to(device).parameters())
+        # Fused Adam takes no complex weights, which other libraries' FNOs have.
+        fused = all(p.is_floating_point() for p in parameters)
+        optimizer = torch.optim.Adam(parameters, learning_rate, weight_decay=weight_decay, fused=fused)
+        run = asdict(settings) | (data.fingerprints() if checkpoint is not None or group.size > 1 else {})
+        store = None if checkpoint is None else Checkpoint(checkpoint, surrogate, run)
+        losses = store.restore(optimizer) if store else []
+        group.require_same(run | {"checkpoint": len(losses)})
+        data.prepare(parameters[0].device)
 
-    steps = math.ceil(len(x) / batch_size)
+    steps = math.ceil(len(data) / batch_size)
     saved_at = time.monotonic()
     with progress_bar("training", epochs * steps, done=len(losses) * steps, visible=progress) as update:
         update(status=_status(surrogate, losses, epochs))
         for epoch in range(len(losses), epochs):
-            losses.append(_run_epoch(surrogate, optimizer, encoded, y, settings, epoch, update))
+            losses.append(_run_epoch(surrogate, optimizer, data, settings, epoch, group, update))
             _stop_if_diverged(surrogate, losses)
-            if store and (len(losses) == epochs or time.monotonic() - saved_at >= checkpoint_seconds):
-                store.save(optimizer, losses)
-                saved_at = time.monotonic()
+            is_due = len(losses) == epochs or time.monotonic() - saved_at >= checkpoint_seconds
+            with group:
+                if store and is_due and group.rank == 0:
+                    store.save(optimizer, losses)
+                    saved_at = time.monotonic()
             update(status=_status(surrogate, losses, epochs))
             if on_epoch:
                 on_epoch(len(losses), losses[-1])
@@ -133,49 +123,37 @@ class _Settings:
 def _run_epoch(
     surrogate: Surrogate,
     optimizer: torch.optim.Optimizer,
-    encoded: Tensor,
-    y: Tensor,
+    data: TrainingData,
     settings: _Settings,
     epoch: int,
+    group: Group,
     update: Callable[..., None],
 ) -> float:
-    """One pass over the data, and its mean loss. The host waits for the device only at the end."""
-    surrogate.train()
-    errors = []
-    with seeded(settings.seed, epoch, device=y.device):
-        batches = torch.randperm(len(y)).to(y.device).split(settings.batch_size)
+    """One pass over the data, and its mean loss. With data on the device, the host waits only at the end."""
+    model, levels, errors = surrogate.train().model, surrogate.quantiles, []
+    if group.size > 1:
+        # Anew each epoch: DDP regroups the gradients after its first steps, which changes their rounding, and
+        # a resumed run must do so at the same steps. A static graph lets parameters go unused.
+        model = DistributedDataParallel(model, static_graph=True)
+    device = next(surrogate.parameters()).device
+    with seeded(settings.seed, epoch, device=device), ExitStack() as stack:
+        batches = torch.randperm(len(data)).to(data.index_device).split(settings.batch_size)
+        if group.rank:  # all processes shuffle alike, but each has its own dropout
+            stack.enter_context(seeded(settings.seed, epoch, group.rank, device=device))
         for step, batch in enumerate(batches):
             elapsed = (epoch + step / len(batches)) / settings.epochs
             optimizer.param_groups[0]["lr"] = settings.learning_rate * (1 + math.cos(math.pi * elapsed)) / 2
             optimizer.zero_grad()
-            prediction = surrogate.decode(surrogate.model(encoded.index_select(0, batch)))
-            truth, levels = y.index_select(0, batch), surrogate.quantiles
+            # A process that a short batch leaves without a field still joins in, with a weight of zero.
+            share = batch[group.rank :: group.size]
+            encoded, truth = data.batch(share if len(share) else batch[:1])
+            prediction = surrogate.decode(model(encoded))
             error = relative_l2(prediction, truth) if levels is None else pinball(prediction, truth, levels)
-            error.mean().backward()
+            (error.mean() * (len(share) * group.size / len(batch))).backward()
             optimizer.step()
-            errors.append(error.detach())
+            errors.append(error.detach()[: len(share)])
             update(advance=1)
-    return torch.cat(errors).mean().item()
-
-
-def _checked_data(surrogate: Surrogate, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    x, y = surrogate.convert(x, "x").detach(), surrogate.convert(y, "y").detach()
-    if len(x) != len(y) or not (x.numel() and y.numel()):
-        raise ValueError(
-            f"expected x and y to hold the same, nonzero number of fields, got {tuple(x.shape)} "
-            f"and {tuple(y.shape)}"
-        )
-    require_finite(x, "x")
-    require_finite(y, "y")
-    norms = _norms(y)
-    undefined = ((norms == 0) | norms.isinf()).nonzero()
-    if len(undefined):
-        index = int(undefined[0])
-        raise ValueError(
-            f"field {index} of y has norm {norms[index]:g} in {y.dtype}, so its relative error is undefined: "
-            "leave it out, or change the units"
-        )
-    return x, y
+    return group.sum(torch.cat(errors).sum(0, keepdim=True)).item() / len(data)
 
 
 def _stop_if_diverged(surrogate: Surrogate, losses: list[float]) -> None:
@@ -190,10 +168,6 @@ def _stop_if_diverged(surrogate: Surrogate, losses: list[float]) -> None:
         f"training diverged in epoch {len(losses)}: {cause}. The data are finite, so lower the learning "
         "rate, or look for an overflow in the model"
     )
-
-
-def _norms(fields: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(fields.flatten(1), dim=1)
 
 
 def _status(surrogate: Surrogate, losses: list[float], epochs: int) -> str:

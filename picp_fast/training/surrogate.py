@@ -10,7 +10,7 @@ from picp_fast.files import Format, PathLike, tensors_of
 from picp_fast.nn import FNO
 from picp_fast.training.transforms import Chain, ChannelsLast, Log, Normalize, Transform
 
-FORMAT = Format("picp_fast surrogate", version=1)
+FORMAT = Format("picp_fast surrogate", version=2)
 # All that a file can ask us to build.
 STORABLE: dict[str, type[Transform]] = {"ChannelsLast": ChannelsLast, "Log": Log, "Normalize": Normalize}
 
@@ -42,6 +42,8 @@ class Surrogate(nn.Module):
         self.model = model
         self.inputs = Chain(inputs)
         self.outputs = Chain(outputs)
+        # Hashes of the outputs in the data sets that it has seen: a band must not be calibrated on those.
+        self.trained_on = torch.empty(0, dtype=torch.int64)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.decode(self.model(self.inputs.encode(self.convert(x, "x"))))
@@ -76,13 +78,15 @@ class Surrogate(nn.Module):
 
     def save(self, path: PathLike) -> None:
         """Write the weights, the transforms and a `pf.FNO`'s architecture to a safetensors file."""
-        header = {
+        FORMAT.write(path, tensors_of(self) | {"trained_on": self.trained_on}, self._header())
+
+    def _header(self) -> dict[str, Any]:
+        return {
             "fno": self.model.config if type(self.model) is FNO else None,
             "inputs": [_describe(step) for step in self.inputs],
             "outputs": [_describe(step) for step in self.outputs],
             "quantiles": self.quantiles,
         }
-        FORMAT.write(path, tensors_of(self), header)
 
     @classmethod
     def load(cls, path: PathLike, model: nn.Module | None = None) -> Self:
@@ -100,6 +104,7 @@ class Surrogate(nn.Module):
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} has a damaged header ({error!r})") from error
         surrogate = cls(network, inputs, outputs, header.get("quantiles"))
+        surrogate.trained_on = tensors.pop("trained_on", surrogate.trained_on)  # version 1 has none
         # Checked first, because load_state_dict copies what fits before it raises.
         stored, expected = shapes(tensors), shapes(tensors_of(surrogate))
         for name in sorted(stored.keys() | expected.keys()):

@@ -1,21 +1,25 @@
 """Invertible maps between physical fields, `(batch, channels, *grid)`, and what a model works on."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from picp_fast.conformal import FieldError
 from picp_fast.files import fingerprint
 
 
-def require_finite(fields: Tensor, name: str, advice: str = "") -> None:
-    """Raise an error that names the first field with a NaN or an infinity."""
+def require_finite(fields: Tensor, name: str, advice: str = "", first: int = 0) -> None:
+    """Raise an error that names the first field with a NaN or an infinity, counting from `first`."""
+    if math.isfinite(fields.sum()):  # a quick look first
+        return
     bad = ~fields.isfinite().flatten(1).all(1)
     if bad.any():
         index = int(bad.nonzero()[0])
         value = "NaN" if fields[index].isnan().any() else "an infinity"
-        raise ValueError(f"field {index} of {name} holds {value}{advice}")
+        raise FieldError(first + index, f"of {name} holds {value}{advice}")
 
 
 class Transform(nn.Module):
@@ -74,17 +78,28 @@ class Normalize(Transform):
     def config(self) -> dict[str, Any]:
         return {"per_point": self.per_point}
 
+    @property
+    def is_fitted(self) -> bool:
+        return bool(self.mean.numel())
+
     def fit(self, fields: Tensor) -> None:
-        if self.mean.numel():
-            return
-        std, mean = torch.std_mean(fields, dim=(0, *range(2, fields.ndim)), correction=0)
+        if not self.is_fitted:
+            self.adopt(self.measure(fields))
+
+    def measure(self, fields: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """The standard deviation and the mean of each channel, and then of each point if those count."""
+        axes = [(0, *range(2, fields.ndim)), *[(0,)] * self.per_point]
+        return [torch.std_mean(fields, dim=over, correction=0) for over in axes]
+
+    def adopt(self, measured: Sequence[tuple[Tensor, Tensor]]) -> None:
+        std, mean = measured[0]
         # What varies by no more than rounding is constant. It borrows a scale that has the channel's units.
         size = torch.hypot(mean, std)
-        rounding = torch.finfo(fields.dtype).eps * size
+        rounding = torch.finfo(mean.dtype).eps * size
         std = torch.where(std > rounding, std, torch.where(size > 0, size, 1.0))
         if self.per_point:
-            point_std, mean = torch.std_mean(fields, dim=0, correction=0)
-            std = torch.where(point_std > _spread(rounding, fields), point_std, _spread(std, fields))
+            point_std, mean = measured[1]
+            std = torch.where(point_std > _spread(rounding, mean[None]), point_std, _spread(std, mean[None]))
         self.mean, self.std = mean, std
 
     def encode(self, fields: Tensor) -> Tensor:
@@ -97,7 +112,7 @@ class Normalize(Transform):
 
     def _statistics(self, fields: Tensor) -> tuple[Tensor, Tensor]:
         shape = tuple(self.mean.shape)
-        if not self.mean.numel():
+        if not self.is_fitted:
             raise RuntimeError("Normalize has no statistics yet: give them, train, or call fit_transforms")
         if fields.shape[1 : len(shape) + 1] != shape or (len(shape) > 1 and fields.ndim != len(shape) + 1):
             expected = ", ".join(map(str, shape if len(shape) > 1 else (*shape, "*grid")))
@@ -182,9 +197,14 @@ class Chain(nn.ModuleList):
         require_finite(fields, name)
         for step in self:
             step.fit(fields)
-            fields = step.encode(fields)
-            advice = ": a logarithm needs positive values" if isinstance(step, Log) else ""
-            require_finite(fields, name, f" after {type(step).__name__}{advice}")
+            fields = checked_encode(step, fields, name)
+
+
+def checked_encode(step: Transform, fields: Tensor, name: str, first: int = 0) -> Tensor:
+    fields = step.encode(fields)
+    advice = ": a logarithm needs positive values" if isinstance(step, Log) else ""
+    require_finite(fields, name, f" after {type(step).__name__}{advice}", first)
+    return fields
 
 
 def _spread(statistic: Tensor, fields: Tensor) -> Tensor:

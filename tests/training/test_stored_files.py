@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 import picp_fast as pf
+from picp_fast.files import field_hashes
 from tests.support import relative_error
 
 STORED = Path(__file__).parent / "stored"
@@ -35,6 +36,12 @@ def train(checkpoint, **options):
 def test_a_version_1_surrogate_predicts_as_it_did():
     surrogate = pf.Surrogate.load(STORED / "surrogate-1.safetensors")
     assert relative_error(surrogate(X)[0, 0], PREDICTION) < 1e-5
+
+
+def test_a_version_2_surrogate_also_knows_its_training_fields():
+    surrogate = pf.Surrogate.load(STORED / "surrogate-2.safetensors")
+    assert relative_error(surrogate(X)[0, 0], PREDICTION) < 1e-5
+    assert torch.equal(surrogate.trained_on, field_hashes(Y).unique())
 
 
 def test_a_version_1_checkpoint_resumes_as_it_did(tmp_path):

@@ -1,0 +1,64 @@
+"""Fits transforms to fields that come in parts, on one process or many."""
+
+from functools import reduce
+from typing import NamedTuple
+
+from torch import Tensor
+
+from picp_fast.conformal.streaming.group import Group
+from picp_fast.training.transforms import Chain, Normalize, Transform, checked_encode
+
+
+class Moments(NamedTuple):
+    fields: int
+    variance: Tensor
+    mean: Tensor
+
+
+def _merged(one: Moments, other: Moments) -> Moments:
+    """By Chan's formula, which subtracts no large sums."""
+    fields = one.fields + other.fields
+    share, shift = other.fields / fields, other.mean - one.mean
+    variance = one.variance.lerp(other.variance, share) + share * (1 - share) * shift**2
+    return Moments(fields, variance, one.mean + share * shift)
+
+
+class Fitting:
+    """One pass of a chain, as far as its first Normalize without statistics. True if there is one.
+
+    Other transforms cannot add up parts, so they are fitted to `sample`.
+    """
+
+    def __init__(self, chain: Chain, sample: Tensor, name: str) -> None:
+        self.name, self.dtype = name, sample.dtype
+        self.before: list[Transform] = []
+        self.target: Normalize | None = None
+        self.moments: list[Moments] = []
+        for step in chain:
+            if isinstance(step, Normalize) and not step.is_fitted:
+                self.target = step
+                break
+            step.fit(sample)
+            sample = checked_encode(step, sample, name)
+            self.before.append(step)
+
+    def __bool__(self) -> bool:
+        return self.target is not None
+
+    def add(self, fields: Tensor, first: int) -> None:
+        for step in self.before:
+            fields = checked_encode(step, fields, self.name, first)
+        if self.target is not None:
+            measured = self.target.measure(fields)
+            new = [
+                Moments(len(fields), std.cpu().double() ** 2, mean.cpu().double()) for std, mean in measured
+            ]
+            self.moments = list(map(_merged, self.moments, new)) if self.moments else new
+
+    def finish(self, group: Group) -> None:
+        if self.target is not None:
+            totals = (
+                reduce(_merged, parts)
+                for parts in zip(*filter(None, group.gather(self.moments)), strict=True)
+            )
+            self.target.adopt([(m.variance.sqrt().to(self.dtype), m.mean.to(self.dtype)) for m in totals])

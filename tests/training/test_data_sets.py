@@ -1,0 +1,91 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import picp_fast as pf
+from picp_fast.files import field_hashes
+from picp_fast.training import Transform
+from picp_fast.training import data as training_data
+from tests.training.test_checkpoint import one_value_changed, stop_after, train
+
+
+@pytest.fixture
+def _streamed(monkeypatch):
+    """In parts of five fields."""
+    monkeypatch.setattr(training_data, "HELD_BYTES", 0)
+    monkeypatch.setattr(training_data, "PART_BYTES", 5 * 3 * 6 * 5 * 4)
+
+
+def surrogate():
+    model = nn.Sequential(nn.Conv2d(2, 4, 1), nn.Dropout(0.3), nn.Conv2d(4, 1, 1))
+    return pf.Surrogate(model, [pf.Log([1]), pf.Normalize()], [pf.Normalize(), pf.Normalize(per_point=True)])
+
+
+def test_a_small_data_set_trains_as_its_tensors_do(data):
+    model, samples = surrogate(), [{"x": x, "y": y} for x, y in zip(*data, strict=True)]
+    expected = train(copy.deepcopy(model), *data)
+    torch.testing.assert_close(
+        train(model, samples, None).state_dict(), expected.state_dict(), rtol=0, atol=0
+    )
+
+
+@pytest.mark.usefixtures("_streamed")
+def test_a_large_one_does_too_and_is_read_batch_by_batch(data, tmp_path):
+    class Counted(TensorDataset):
+        def __getitems__(self, indices):
+            sizes.append(len(indices))
+            return [self[index] for index in indices]
+
+    sizes, model = [], surrogate()
+    expected = train(copy.deepcopy(model), *data)
+    train(model, Counted(*data), None).save(tmp_path / "model")
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=1e-4, atol=1e-6)
+    assert max(sizes) == 5
+    assert torch.equal(
+        pf.Surrogate.load(tmp_path / "model", model.model).trained_on, field_hashes(data[1]).unique()
+    )
+
+
+@pytest.mark.usefixtures("_streamed")
+def test_it_resumes_to_the_same_bits_and_only_on_the_same_data(data, tmp_path):
+    model, options = surrogate(), {"checkpoint": tmp_path / "state"}
+    expected = train(copy.deepcopy(model), TensorDataset(*data), None)
+    with pytest.raises(KeyboardInterrupt):
+        train(model, TensorDataset(*data), None, on_epoch=stop_after(2), **options)
+    with pytest.raises(ValueError, match="data x was"):
+        train(surrogate(), TensorDataset(one_value_changed(data[0]), data[1]), None, **options)
+    resumed = train(surrogate(), TensorDataset(*data), None, **options)
+    torch.testing.assert_close(resumed.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.usefixtures("_streamed")
+@pytest.mark.parametrize(
+    ("side", "value", "message"),
+    [(0, torch.nan, "x holds NaN"), (0, -1.0, "x holds NaN after Log"), (1, 0.0, "y has norm 0")],
+)
+def test_a_bad_field_is_named_before_the_first_step(data, side, value, message):
+    data[side][17] = value
+    with pytest.raises(ValueError, match=f"field 17 of {message}"):
+        train(surrogate(), TensorDataset(*data), None, on_epoch=pytest.fail)
+
+
+@pytest.mark.usefixtures("_streamed")
+def test_a_transform_of_the_users_is_fitted_to_the_first_fields(data):
+    class Scale(Transform):
+        def fit(self, fields):
+            self.size = fields.max()
+
+        def encode(self, fields):
+            return fields / self.size
+
+    model = train(pf.Surrogate(nn.Conv2d(2, 1, 1), [Scale(), pf.Normalize()]), TensorDataset(*data), None)
+    torch.testing.assert_close(model.inputs[1].mean, data[0].mean((0, 2, 3)) / data[0][:5].max())
+
+
+@pytest.mark.parametrize("given", [torch.ones(3, 2, 6, 5), iter([]), [], [torch.ones(2, 6, 5)]])
+def test_anything_else_is_named(given):
+    with pytest.raises(TypeError, match=r"\(x, y\)"):
+        train(surrogate(), given, None)
