@@ -17,6 +17,7 @@ from picp_fast.conformal import (
     WeightedPredictor,
     conformal_quantile,
 )
+from picp_fast.io import FieldFiles
 from picp_fast.nn import FNO, SpectralConv
 from picp_fast.ops import backend
 from picp_fast.physics import (
@@ -46,6 +47,7 @@ __all__ = [
     "Dirichlet",
     "Elasticity",
     "Ensemble",
+    "FieldFiles",
     "FiniteDifferences",
     "Fraction",
     "Log",
