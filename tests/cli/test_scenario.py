@@ -9,18 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 from matplotlib.image import imread
-from typer.testing import CliRunner
 
 import picp_fast as pf
 from picp_fast import experiment
-from picp_fast.cli import app
 from picp_fast.scenarios import SCENARIOS
+from tests.cli.support import picp
 
 SMALL = ["--resolution", "8", "--training-fields", "60", "--epochs", "12", "--device", "cpu"]
-
-
-def picp(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)))
 
 
 def contents(folder):
@@ -102,9 +97,9 @@ def test_every_scenario_runs(name, tmp_path, monkeypatch):
 
 def test_a_killed_run_resumes_to_the_same_result(finished, tmp_path):
     save_each_epoch = "import picp_fast as pf; pf.train.__kwdefaults__['checkpoint_seconds'] = 0"
-    script = f"{save_each_epoch}; from picp_fast.cli import app; app()"
+    script = f"{save_each_epoch}; from picp_fast_cli import app; app()"
     command = [sys.executable, "-c", script, "run", "darcy", "--out", tmp_path, *SMALL]
-    with subprocess.Popen(command, cwd=Path(__file__).parents[1]) as process:
+    with subprocess.Popen(command, cwd=Path(__file__).parents[2]) as process:
         while process.poll() is None and not (tmp_path / "checkpoint.safetensors").exists():
             time.sleep(0.002)
         process.kill()

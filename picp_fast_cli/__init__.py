@@ -1,0 +1,287 @@
+"""The `picp` command: its arguments and help.
+
+It lies outside picp_fast, and each command imports its own work, so that help and usage errors do not wait
+for torch.
+"""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Option
+
+from picp_fast_cli.ending import one_line_errors
+from picp_fast_cli.options import (
+    Alpha,
+    Axes,
+    BatchSize,
+    Data,
+    Device,
+    Fields,
+    Json,
+    Model,
+    Quiet,
+    Source,
+    Weights,
+    X,
+    Y,
+)
+
+SCENARIO_NAMES = (
+    "darcy, heat2d, heat3d, cantilever2d, cantilever3d, taylor-green, burgers-smooth, burgers-shock, "
+    "vorticity"
+)
+
+app = typer.Typer(
+    help="Train Fourier Neural Operators, and calibrate error bands for them.",
+    epilog="On many processes: torchrun --nproc-per-node 4 -m picp_fast COMMAND ...\n\n"
+    "Exit codes: 0 done, 1 failed, 2 wrong usage, 130 interrupted, 143 terminated.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.command()
+def train(
+    data: Data,
+    out: Annotated[Path, Option(dir_okay=False, help="The model's file, such as model.safetensors.")],
+    x: X = None,
+    y: Y = None,
+    axes: Axes = None,
+    fields: Fields = None,
+    modes: Annotated[
+        list[int] | None,
+        Option(min=1, help="Fourier modes; repeat it for each axis. By default 12, or 8 in 3D, if they fit."),
+    ] = None,
+    width: Annotated[int | None, Option(min=1, help="Channels of the FNO.  [default: 32]")] = None,
+    layers: Annotated[int | None, Option(min=1, help="Fourier layers.  [default: 4]")] = None,
+    padding: Annotated[int | None, Option(min=0, help="Points added to each axis.  [default: 0]")] = None,
+    dropout: Annotated[float | None, Option(help="Needed for --method normalized.  [default: 0]")] = None,
+    model: Annotated[
+        str | None,
+        Option(
+            "--model",
+            metavar="MODEL",
+            help="Train this, and no new FNO: a file from picp train, or an import path.",
+        ),
+    ] = None,
+    weights: Weights = None,
+    log_input: Annotated[
+        list[int] | None, Option(metavar="CHANNEL", help="An input channel to take the logarithm of.")
+    ] = None,
+    quantiles: Annotated[
+        tuple[float, float, float] | None,
+        Option(metavar="LOW MID HIGH", help="Such as 0.05 0.5 0.95, for --method cqr."),
+    ] = None,
+    epochs: Annotated[int, Option(min=1, help="Passes over the fields.")] = 200,
+    batch_size: Annotated[
+        int | None, Option(min=1, help="Over all processes. By default 20, and fewer on large grids.")
+    ] = None,
+    learning_rate: Annotated[float, Option(help="Adam's, which falls along a cosine.")] = 1e-3,
+    weight_decay: Annotated[float, Option(help="Adam's.")] = 1e-5,
+    seed: Annotated[int, Option(min=0, help="Decides the weights, the shuffling and the dropout.")] = 0,
+    device: Device = "auto",
+    json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Train an FNO, or a model of yours, on your files.
+
+    Keep some fields back for calibration. The same command resumes a run that was stopped.
+
+    Example: picp train darcy.h5 --fields 0:800 --out model.safetensors
+    """
+    with one_line_errors():
+        from picp_fast_cli import job, training
+
+        architecture = {
+            "modes": modes,
+            "width": width,
+            "layers": layers,
+            "padding": padding,
+            "dropout": dropout,
+        }
+        design = training.Design(model, weights, architecture, log_input, quantiles)
+        with job.started(device, json, quiet) as current:
+            training.train(
+                current,
+                Source(data, x, y, axes, fields),
+                design,
+                out,
+                batch_size,
+                seed,
+                epochs=epochs,
+                learning_rate=learning_rate,
+                weight_decay=weight_decay,
+            )
+
+
+@app.command()
+def calibrate(
+    data: Data,
+    model: Model,
+    out: Annotated[
+        Path, Option(dir_okay=False, help="The calibration's file, such as calibration.safetensors.")
+    ],
+    x: X = None,
+    y: Y = None,
+    axes: Axes = None,
+    fields: Fields = None,
+    weights: Weights = None,
+    physics: Annotated[
+        Path | None, Option(dir_okay=False, help="A TOML file with the equation, which can narrow the bands.")
+    ] = None,
+    alpha: Annotated[
+        list[float] | None, Option(help="The share that a band may miss. Repeat it for more.  [default: 0.1]")
+    ] = None,
+    method: Annotated[
+        Literal["auto", "standard", "normalized", "picp", "picp-normalized", "cqr", "multigrid"],
+        Option(help="What shapes the band."),
+    ] = "auto",
+    guarantee: Annotated[
+        Literal["marginal", "pointwise", "simultaneous", "fraction"],
+        Option(help="What is covered: the average point, each point, the whole field, or --gamma of it."),
+    ] = "marginal",
+    gamma: Annotated[float | None, Option(help="The share of a field, for --guarantee fraction.")] = None,
+    lam: Annotated[
+        float | None, Option(help="The weight of the raw residual. By default it is tuned.")
+    ] = None,
+    correct: Annotated[bool, Option("--correct", help="Move the centre by the estimated error.")] = False,
+    memory_limit: Annotated[
+        int, Option(min=1, metavar="MIB", help="For each process's scores. The rest goes to disk.")
+    ] = 512,
+    batch_size: BatchSize = None,
+    device: Device = "auto",
+    json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Calibrate a model's error bands on fields that it has not seen.
+
+    The same command resumes a run that was stopped.
+
+    Example: picp calibrate darcy.h5 --fields 800: --model model.safetensors --physics darcy.toml
+    --out calibration.safetensors
+    """
+    if (guarantee == "fraction") != (gamma is not None):
+        raise typer.BadParameter("--guarantee fraction and --gamma go together")
+    with one_line_errors():
+        from picp_fast_cli import bands, job
+
+        with job.started(device, json, quiet) as current:
+            options = {"alpha": alpha or [0.1], "method": method, "lam": lam, "correct": correct}
+            predictor = bands.new_predictor(current.model(model, weights), physics, guarantee, gamma, options)
+            source = Source(data, x, y, axes, fields)
+            bands.calibrate(current, source, predictor, out, batch_size, memory_limit * 2**20)
+
+
+@app.command()
+def predict(
+    data: Data,
+    model: Model,
+    calibration: Annotated[
+        Path | None, Option(dir_okay=False, help="From picp calibrate. Without it there are no bands.")
+    ] = None,
+    out: Annotated[Path | None, Option(dir_okay=False, help="An HDF5 file for all fields.")] = None,
+    vtk: Annotated[
+        Path | None, Option(file_okay=False, help="A folder for a .vti image of each field, for ParaView.")
+    ] = None,
+    x: X = None,
+    axes: Axes = None,
+    fields: Fields = None,
+    weights: Weights = None,
+    alpha: Alpha = None,
+    batch_size: BatchSize = None,
+    device: Device = "auto",
+    json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Write predictions and their bands to HDF5, or for ParaView.
+
+    Example: picp predict new.h5 --model model.safetensors --calibration calibration.safetensors
+    --out bands.h5 --vtk paraview
+    """
+    if out is None and vtk is None:
+        raise typer.BadParameter("give --out, --vtk or both")
+    if out is not None and out.suffix.lower() not in (".h5", ".hdf5", ".hdf"):
+        raise typer.BadParameter("--out is an HDF5 file, such as bands.h5. For ParaView, give --vtk FOLDER")
+    if alpha is not None and calibration is None:
+        raise typer.BadParameter("--alpha needs --calibration")
+    with one_line_errors():
+        from picp_fast_cli import job, prediction
+
+        with job.started(device, json, quiet) as current:
+            source, loaded = Source(data, x, None, axes, fields), current.model(model, weights)
+            prediction.predict(current, source, loaded, calibration, alpha, batch_size, out, vtk)
+
+
+@app.command()
+def evaluate(
+    data: Data,
+    model: Model,
+    calibration: Annotated[Path, Option(dir_okay=False, help="From picp calibrate.")],
+    x: X = None,
+    y: Y = None,
+    axes: Axes = None,
+    fields: Fields = None,
+    weights: Weights = None,
+    alpha: Alpha = None,
+    batch_size: BatchSize = None,
+    device: Device = "auto",
+    json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Measure the bands' coverage and width on test fields.
+
+    Example: picp evaluate test.h5 --model model.safetensors --calibration calibration.safetensors
+    """
+    with one_line_errors():
+        from picp_fast_cli import bands, job
+
+        with job.started(device, json, quiet) as current:
+            source, loaded = Source(data, x, y, axes, fields), current.model(model, weights)
+            bands.evaluate(current, source, loaded, calibration, alpha, batch_size)
+
+
+@app.command()
+def run(
+    scenario: Annotated[str, typer.Argument(help=f"The problem: {SCENARIO_NAMES}.")],
+    out: Annotated[Path, Option(file_okay=False, help="The folder for the results.")],
+    preset: Annotated[
+        Literal["quick", "paper"],
+        Option(help="quick takes about a minute on two cores; paper trains for 200 epochs."),
+    ] = "quick",
+    seed: Annotated[int, Option(min=0, help="Decides the data, the weights and the shuffling.")] = 0,
+    device: Device = "auto",
+    alpha: Annotated[float, Option(help="The share of points that a band may miss.")] = 0.1,
+    epochs: Annotated[int | None, Option(min=1, help="Replaces the preset's.")] = None,
+    training_fields: Annotated[int | None, Option(min=1, help="Replaces the preset's.")] = None,
+    resolution: Annotated[int | None, Option(min=4, help="Points per axis; replaces the preset's.")] = None,
+    cache: Annotated[
+        Path,
+        Option(envvar="PICP_CACHE", file_okay=False, help="The folder that keeps generated fields."),
+    ] = Path("~/.cache/picp_fast"),
+    no_cache: Annotated[bool, Option("--no-cache", help="Neither read nor write that folder.")] = False,
+) -> None:
+    """Do the whole job on generated data: train, calibrate and draw.
+
+    Prints error, coverage and width on test fields, and writes metrics.json, a summary, two figures, the
+    model, its calibration and a checkpoint. The same command resumes a run that was stopped.
+
+    Example: picp run darcy --out runs/darcy
+    """
+    with one_line_errors():
+        from picp_fast_cli.scenario import run
+
+        sizes = {"epochs": epochs, "training_fields": training_fields, "resolution": resolution}
+        run(scenario, out, preset, device, None if no_cache else cache, seed=seed, alpha=alpha, **sizes)
+
+
+@app.command()
+def info() -> None:
+    """Print versions, backends, instruction set, threads and GPUs."""
+    with one_line_errors():
+        from picp_fast_cli.machine import describe
+
+        for name, value in describe():
+            typer.echo(f"{name:<17}{value}")

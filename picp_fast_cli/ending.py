@@ -1,0 +1,33 @@
+"""How a command ends when it does not succeed: one line, an exit code, and no litter."""
+
+import signal
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import typer
+
+# What bad input, a full disk or a lack of memory raise. Anything else is a fault, and keeps its traceback.
+EXPECTED = ValueError, TypeError, OSError, RuntimeError, ImportError, FloatingPointError, MemoryError
+
+
+def one_line(error: BaseException) -> str:
+    text = str(error) if isinstance(error, EXPECTED) else repr(error)
+    return " ".join([*text.splitlines(), *getattr(error, "__notes__", ())]) or type(error).__name__
+
+
+@contextmanager
+def one_line_errors() -> Iterator[None]:
+    """Warnings take one line too. SIGTERM unwinds as Ctrl-C does, so that partial files are removed."""
+    handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    format_warning = warnings.formatwarning
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    try:
+        yield
+    except EXPECTED as error:
+        typer.echo(f"Error: {one_line(error)}", err=True)
+        raise typer.Exit(1) from error
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+        warnings.formatwarning = format_warning

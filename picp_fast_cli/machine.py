@@ -1,0 +1,45 @@
+"""What this machine has, and which of its devices to use."""
+
+import os
+import platform
+from collections.abc import Iterator
+from importlib import metadata
+
+import torch
+
+from picp_fast import ops
+
+
+def choose_device(name: str) -> torch.device:
+    """Under torchrun, each process takes the GPU of its local rank."""
+    if name == "auto":
+        name = "cuda" if _gpus() else "cpu"
+    if name == "cuda":
+        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+    if name not in (available := ["cpu", *_gpus()]):
+        raise ValueError(f"device {name!r} is not available: this machine has {', '.join(available)}")
+    return torch.device(name)
+
+
+def describe() -> Iterator[tuple[str, object]]:
+    yield "picp_fast", _version("picp_fast")
+    yield "python", platform.python_version()
+    yield "torch", torch.__version__
+    yield "triton", _version("triton")
+    for index, name in enumerate(_gpus()):
+        yield "gpu", f"{name} ({torch.cuda.get_device_name(index)})"
+    if not _gpus():
+        yield "gpu", "none"
+    yield "threads", torch.get_num_threads()
+    backends = [ops.dispatch.choose(torch.empty(0, device=name)) for name in ["cpu", *_gpus()[:1]]]
+    yield "backend", ", ".join(map("{} for {} tensors".format, backends, ["CPU", "CUDA"]))
+    available = ", ".join(ops.instruction_sets())
+    yield "instruction set", f"{ops.native.current_instruction_set()} (available: {available})"
+
+
+def _gpus() -> list[str]:
+    return [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+
+
+def _version(package: str) -> str:
+    return next((found.version for found in metadata.distributions(name=package)), "not installed")

@@ -1,0 +1,99 @@
+"""`picp train`."""
+
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import nn
+
+import picp_fast as pf
+from picp_fast.io.exported import Exported
+from picp_fast.seeding import seeded
+from picp_fast.training.checkpoint import stored_losses
+from picp_fast.training.surrogate import FORMAT
+from picp_fast_cli.job import Job, check_output, checkpoint_beside
+from picp_fast_cli.options import Source
+
+BATCH_SIZE = 20
+POINTS_AT_ONCE = 2**21  # on one process: a step of the default FNO then takes about 3 GiB
+
+
+class Design(NamedTuple):
+    model: str | None
+    weights: Path | None
+    architecture: dict[str, Any]  # of a new FNO; None where the user gave nothing
+    log_inputs: list[int] | None
+    quantiles: tuple[float, ...] | None
+
+
+def train(
+    job: Job, source: Source, design: Design, out: Path, batch_size: int | None, seed: int, **settings: Any
+) -> None:
+    check_output(out, FORMAT.is_format_of)
+    architecture = {name: value for name, value in design.architecture.items() if value is not None}
+    with seeded(seed):
+        given = _given_model(job, design, architecture)
+    modes = architecture.pop("modes", ())
+    with job.reading(source, given, len(modes) if len(modes) > 1 else None) as data:
+        (inputs, *grid), (outputs, *_) = data.shapes
+        if given is None:
+            modes = modes * len(grid) if len(modes) == 1 else modes or _default_modes(grid)
+            with seeded(seed):
+                given = pf.FNO(inputs, outputs * (3 if design.quantiles else 1), modes, **architecture)
+        if not isinstance(given, pf.Surrogate):
+            logarithm = [pf.Log(design.log_inputs)] if design.log_inputs else []
+            given = pf.Surrogate(given, [*logarithm, pf.Normalize()], pf.Normalize(), design.quantiles)
+        each = max(1, POINTS_AT_ONCE // math.prod(grid))
+        batch_size = batch_size or max(job.processes, min(BATCH_SIZE, each * job.processes))
+        checkpoint = checkpoint_beside(out)
+        surrogate = pf.train(
+            given,
+            data,
+            batch_size=batch_size,
+            seed=seed,
+            device=job.device,
+            checkpoint=checkpoint,
+            progress=job.shows_progress,
+            distributed=job.processes > 1,
+            **settings,
+        )
+    if job.rank == 0:
+        surrogate.save(out)
+        losses = stored_losses(checkpoint)
+        checkpoint.unlink()
+        name = "pinball loss" if surrogate.quantiles else "relative L2 error"
+        job.report(
+            f"Trained on {len(data)} fields for {len(losses)} epochs, to a {name} of {losses[-1]:.2%}.\n"
+            f"Model: {out}",
+            {
+                "model": out,
+                "fields": len(data),
+                "batch_size": batch_size,
+                "loss": losses[-1],
+                "losses": losses,
+            },
+        )
+
+
+def _given_model(job: Job, design: Design, architecture: dict[str, Any]) -> nn.Module | None:
+    if design.model is None:
+        if design.weights is not None:
+            raise ValueError(
+                "--weights needs --model. To train a saved FNO further, give its file as --model"
+            )
+        return None
+    if architecture:
+        raise ValueError(f"--{min(architecture)} describes a new FNO, so it does not go with --model")
+    model = job.model(design.model, design.weights)
+    if not isinstance(model, nn.Module) or isinstance(model, Exported):
+        raise ValueError(f"cannot train {design.model}: expected a torch module, and not an exported one")
+    if isinstance(model, pf.Surrogate):
+        if design.log_inputs or design.quantiles:
+            raise ValueError(f"{design.model} has its own transforms: leave out --log-input and --quantiles")
+        model._header()  # fails now, and not after the training, if it cannot be saved
+    return model
+
+
+def _default_modes(grid: list[int]) -> list[int]:
+    """Twelve modes in 3D would be 28 million parameters."""
+    return [max(1, min(12 if len(grid) < 3 else 8, points // 2)) for points in grid]
