@@ -1,7 +1,7 @@
 """How evenly one sample's work splits among many threads: `python -m bench.threads`.
 
-It needs no more cores than there are. Idle threads sleep, so each thread's processor time is its work, and the
-busiest one says how long the call would take if each had a core.
+It needs no more cores than there are. Idle threads sleep, so each thread's processor time is its work, and
+the busiest one says how long the call would take if each had a core.
 """
 
 import os
@@ -55,7 +55,7 @@ def gradients(model: torch.nn.Module, x: torch.Tensor, graph: bool) -> Run:
 
 
 def main() -> None:
-    """Print each split's evenness. The caller also runs Python and wakes the others, so it is counted apart."""
+    """Print each split's evenness. The caller also runs Python and wakes the others, so it counts apart."""
     print(f"{'threads':<44}" + "".join(f"{threads:>14}" for threads in THREADS))
     for name, work in ("inference", inference), ("forward and backward", gradients):
         print(f"{name}: among the workers (with the caller)")

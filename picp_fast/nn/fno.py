@@ -31,7 +31,9 @@ class FourierBlock(nn.Module):
         """Given `lift`, a matrix `(width, channels)`, this is the block applied to `lift · x`.
 
         Both branches are linear, so the lift moves into their weights. The block then transforms a few
-        channels and not `width` of them, and the lifted field never exists. With `consume`, x may be overwritten.
+        channels and not `width` of them, and the lifted field never exists.
+
+        With `consume`, the result may overwrite x.
         """
         weight: Tensor = self.spectral.weight
         skip: Tensor = self.skip.weight
