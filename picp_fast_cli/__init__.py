@@ -53,7 +53,11 @@ def train(
     fields: Fields = None,
     modes: Annotated[
         list[int] | None,
-        Option(min=1, help="Fourier modes; repeat it for each axis. By default 12, or 8 in 3D, if they fit."),
+        Option(
+            min=1,
+            metavar="N",
+            help="Fourier modes; repeat it for each axis. By default 12, or 8 in 3D, if they fit.",
+        ),
     ] = None,
     width: Annotated[int | None, Option(min=1, help="Channels of the FNO.  [default: 32]")] = None,
     layers: Annotated[int | None, Option(min=1, help="Fourier layers.  [default: 4]")] = None,
@@ -133,7 +137,8 @@ def calibrate(
         Path | None, Option(dir_okay=False, help="A TOML file with the equation, which can narrow the bands.")
     ] = None,
     alpha: Annotated[
-        list[float] | None, Option(help="The share that a band may miss. Repeat it for more.  [default: 0.1]")
+        list[float] | None,
+        Option(metavar="ALPHA", help="The share that a band may miss. Repeat it for more.  [default: 0.1]"),
     ] = None,
     method: Annotated[
         Literal["auto", "standard", "normalized", "picp", "picp-normalized", "cqr", "multigrid"],

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 Data = Annotated[
     list[Path],
-    Argument(metavar="DATA...", help="HDF5, .npy, .npz, .pt, .mat or safetensors files, or folders of them."),
+    Argument(metavar="DATA", help="HDF5, .npy, .npz, .pt, .mat or safetensors files, or folders of them."),
 ]
 X = Annotated[
     list[str] | None,

@@ -6,9 +6,8 @@ workers share nothing, and a folder may hold more files than a process can open.
 
 import math
 import os
-import zipfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -20,6 +19,7 @@ from numpy.typing import NDArray
 Box = tuple[slice, ...]  # a start and a stop on each axis
 Values = NDArray[Any]
 Read = Callable[[Box], Values]
+Decoder = Callable[[Any], AbstractContextManager[Any]]  # from a file to a compressed stream in it
 
 BFLOAT16 = np.dtype([("bfloat16", "<u2")])  # which NumPy lacks
 WINDOW_BYTES = 2**18  # up to here, reading the gaps in a strided box costs less than skipping them
@@ -61,24 +61,20 @@ class Array:
 
 @dataclass(frozen=True, kw_only=True)
 class Strided(Array):
-    """Plain bytes from `offset` on, in the file or in a compressed `member` of a zip archive."""
+    """Plain bytes from `offset` on, in the file or in the stream that `decoder` gives."""
 
     offset: int
     strides: tuple[int, ...]  # in elements
-    member: str | None = None
+    decoder: Decoder | None = None
 
     @contextmanager
     def opened(self) -> Iterator[Read]:
-        with self.path.open("rb") as file:
-            if self.member is None:
-                yield partial(self._read, file)
-            else:
-                with zipfile.ZipFile(file) as archive, archive.open(self.member) as member:
-                    yield partial(self._read, member)
+        with self.path.open("rb") as file, (self.decoder or nullcontext)(file) as stream:
+            yield partial(self._read, stream)
 
     def is_lazy_along(self, axis: int) -> bool:
         slower = self.order[: self.order.index(axis)]
-        return self.member is None and all(self.shape[other] == 1 for other in slower)
+        return self.decoder is None and all(self.shape[other] == 1 for other in slower)
 
     @property
     def order(self) -> list[int]:

@@ -43,7 +43,8 @@ def resolve_axes(columns: Columns, declared: Mapping[str, str], dimensions: int 
     if not agreed:
         raise ValueError(
             f"expected the same number of fields, on one grid of {dimensions or '1 to 3'} axes, but "
-            f"{_described(columns)}. If they are meant so, give --axes KEY=LETTERS for each ({LEGEND})"
+            f"{_described(columns)}, from {next(iter(columns.values()))[0].path}. If they are meant so, "
+            f"give --axes KEY=LETTERS for each ({LEGEND})"
         )
     for key, readings in options.items():
         distinct: dict[str, Reading] = {}
@@ -94,12 +95,17 @@ def _readings(arrays: Sequence[Array], dimensions: int | None) -> list[Reading]:
         is_possible = {
             "n{}": True,
             "{}": len(arrays) > 1 or len(shape) == count == (dimensions or 1),
-            # MATLAB's (64, 64, 1000) must not pass for 64 fields.
-            "{}n": count > 1 and len(set(reading.grid)) == 1 and FEW < shape[-1] != reading.grid[0],
+            "{}n": count > 1 and _may_end_in_fields(arrays[0], reading.grid),
         }
         if is_possible[frame]:
             readings.append(reading)
     return readings
+
+
+def _may_end_in_fields(array: Array, grid: tuple[int, ...]) -> bool:
+    """(64, 64, 1000) must not pass for 64 fields, nor MATLAB's (64, 32, 1000)."""
+    is_square = len(set(grid)) == 1 and FEW < array.shape[-1] != grid[0]
+    return is_square or (array.path.suffix.lower() == ".mat" and array.shape[-1] >= 2 * max(grid))
 
 
 def _reading(axes: str, arrays: Sequence[Array]) -> Reading | None:

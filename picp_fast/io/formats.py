@@ -6,6 +6,7 @@ import pickle
 import struct
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -14,9 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from picp_fast.io import matlab
 from picp_fast.io.arrays import (
     BFLOAT16,
     Array,
+    Decoder,
     Strided,
     Values,
     Whole,
@@ -30,9 +33,6 @@ _SAFETENSORS_TYPES = {"BOOL": np.dtype(bool), "BF16": BFLOAT16, "C64": np.dtype(
     for kind in "FIU"
     for bits in (8, 16, 32, 64)
     if (kind, bits) != ("F", 8)
-}
-_MATLAB_TYPES = {"double": "f8", "single": "f4", "logical": "u1"} | {
-    name: name for bits in (8, 16, 32, 64) for name in (f"int{bits}", f"uint{bits}")
 }
 
 
@@ -60,16 +60,22 @@ def _npz(path: Path) -> Iterator[Array]:
                 yield _numpy_array(path, name, file)
             else:
                 with archive.open(member) as stream:
-                    yield _numpy_array(path, name, stream, member.filename)
+                    yield _numpy_array(path, name, stream, partial(_member, member.filename))
 
 
-def _numpy_array(path: Path, name: str, file: IO[bytes], member: str | None = None) -> Array:
+@contextmanager
+def _member(name: str, file: IO[bytes]) -> Iterator[IO[bytes]]:
+    with zipfile.ZipFile(file) as archive, archive.open(name) as stream:
+        yield stream
+
+
+def _numpy_array(path: Path, name: str, file: IO[bytes], decoder: Decoder | None = None) -> Array:
     npy = np.lib.format
     read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     shape, column_major, dtype = read_header(file)
     strides = dense_strides(shape, column_major)
     return Strided(
-        path=path, name=name, shape=shape, dtype=dtype, offset=file.tell(), strides=strides, member=member
+        path=path, name=name, shape=shape, dtype=dtype, offset=file.tell(), strides=strides, decoder=decoder
     )
 
 
@@ -166,26 +172,7 @@ def _hdf5(path: Path) -> Iterator[Array]:
 def _matlab(path: Path) -> Iterator[Array]:
     from picp_fast.io import hdf5
 
-    if hdf5.is_hdf5(path):  # version 7.3
-        yield from hdf5.arrays_in(path)
-        return
-    import scipy.io
-
-    with path.open("rb") as file:
-        variables = scipy.io.whosmat(file)
-    for name, shape, kind in variables:
-        dtype = np.dtype(_MATLAB_TYPES.get(kind, object))
-        yield Whole(path=path, name=name, shape=shape, dtype=dtype, load=partial(_load_variable, path, name))
-
-
-def _load_variable(path: Path, name: str) -> Values:
-    import scipy.io
-
-    with path.open("rb") as file:
-        values = scipy.io.loadmat(file, variable_names=[name])[name]
-    if values.dtype.kind not in "biuf":  # the list of variables calls complex ones double
-        raise ValueError(f"it holds {values.dtype}, where real numbers were expected")
-    return values
+    return (hdf5 if hdf5.is_hdf5(path) else matlab).arrays_in(path)  # version 7.3 is HDF5
 
 
 READERS: dict[str, Callable[[Path], Iterator[Array]]] = {

@@ -69,11 +69,12 @@ class Part:
     def read(self, read: Read, fields: slice, dtype: np.dtype[Any]) -> Values:
         """(fields or 1, channels, *grid), in which the channels run over t, then c, then d."""
         try:
-            stored = np.asarray(read(self.box_of(fields)))
+            pieces = [np.asarray(read(box))[self._steps] for box in self._pieces(self.box_of(fields))]
         except Exception:
             with blamed_on(self.name_of(fields.start, fields.stop)):
                 raise
-        stored = stored[self._steps].transpose(self._order)
+        stored = np.concatenate(pieces, self.axes.index("t")) if len(pieces) > 1 else pieces[0]
+        stored = stored.transpose(self._order)
         if stored.dtype == BFLOAT16:
             stored = (stored["bfloat16"].astype(np.uint32) << 16).view(np.float32)
         with np.errstate(over="ignore"):
@@ -104,12 +105,23 @@ class Part:
             else f"fields {start} to {stop - 1} of {self.array}"
         )
 
+    def _pieces(self, box: Box) -> list[Box]:
+        """Time steps that lie apart are read one by one, since a whole trajectory may not fit in memory."""
+        time = self.axes.find("t")
+        if time < 0 or self.ranges["t"].step == 1 or not self.is_lazy:
+            return [box]
+        if next(axis for axis in self.array.order if axis != self.axis) != time:
+            return [box]
+        return [replaced(box, time, slice(step, step + 1)) for step in self.ranges["t"]]
+
     def _check_header(self) -> None:
         array = self.array
-        held = array.shape if isinstance(array, Whole) else sizes_of(self.box_of(slice(0, 1)))
+        held = (
+            array.shape if isinstance(array, Whole) else sizes_of(self._pieces(self.box_of(slice(0, 1)))[0])
+        )
         size = math.prod(held) * array.dtype.itemsize + 4 * math.prod(self.sizes.values())
         require_memory(size, f"one field of {array}, which is shaped {array.shape},")
-        if isinstance(array, Strided) and array.member is None:
+        if isinstance(array, Strided) and array.decoder is None:
             length = array.path.stat().st_size
             if array.end > length:
                 first = 0

@@ -15,9 +15,7 @@ from picp_fast.scenarios import SCENARIOS
 from picp_fast.seeding import seeded
 from picp_fast_cli import SCENARIO_NAMES
 from tests.cli.support import picp, picp_json
-from tests.io.support import hdf5
-from tests.io.test_exported import export
-from tests.io.test_results import files_of_at_most, read_image
+from tests.io.support import export, files_of_at_most, hdf5, read_image
 
 MODELS = """
 import torch

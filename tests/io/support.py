@@ -1,4 +1,10 @@
-"""Files as other programs write them."""
+"""Files as other programs write and read them."""
+
+import resource
+import struct
+from contextlib import contextmanager
+from pathlib import Path
+from xml.etree import ElementTree
 
 import h5py
 import numpy as np
@@ -78,3 +84,43 @@ def assert_holds(data, *expected):
         for item in (loaded, data[index]):
             torch.testing.assert_close(list(item), [values[index] for values in expected], rtol=0, atol=0)
             assert all(part.is_contiguous() for part in item)
+
+
+def read_image(path):
+    """By VTK's description of its XML format: (attributes, notes, {name: (x, y, z, components)})."""
+    text, raw = path.read_bytes().split(b'<AppendedData encoding="raw">\n_', 1)
+    image = ElementTree.fromstring(text + b"</VTKFile>").find("ImageData")
+    attributes = {name: [*map(float, value.split())] for name, value in image.attrib.items()}
+    arrays, sizes = {}, [int(last) + 1 for last in attributes["WholeExtent"][1::2]]
+    for array in image.findall("Piece/PointData/DataArray"):
+        start = int(array.get("offset")) + 8
+        values = np.frombuffer(
+            raw[start : start + struct.unpack_from("Q", raw, start - 8)[0]], array.get("type").lower()
+        )
+        arrays[array.get("Name")] = values.reshape(
+            *sizes[::-1], int(array.get("NumberOfComponents"))
+        ).transpose(2, 1, 0, 3)
+    return attributes, {a.get("Name"): float(a.text) for a in image.findall("FieldData/DataArray")}, arrays
+
+
+@contextmanager
+def files_of_at_most(size):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+class Touch:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def export(model, path, x, dynamic=None):
+    torch.export.save(torch.export.export(model, (x,), dynamic_shapes=dynamic and (dynamic,)), path)
+    return path

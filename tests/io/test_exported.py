@@ -9,7 +9,7 @@ from torch import nn
 
 import picp_fast as pf
 from picp_fast.io.exported import Exported
-from tests.io.test_formats import Touch
+from tests.io.support import Touch, export
 
 CPU, AUTO = torch.device("cpu"), torch.export.Dim.AUTO
 GRAPH, WEIGHTS = "models/model.json", "data/weights/model_weights_config.json"
@@ -32,11 +32,6 @@ class Model(nn.Module):
             torch.einsum("oi,bixy->boxy", self.mix, self.layers["first-layer"](x)).clamp(-torch.inf, 9)
             + self.shift
         )
-
-
-def export(model, path, x, dynamic=None):
-    torch.export.save(torch.export.export(model, (x,), dynamic_shapes=dynamic and (dynamic,)), path)
-    return path
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,8 @@ import h5py
 import numpy as np
 import pytest
 import safetensors.torch
+import scipy.io
+import scipy.sparse
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -14,7 +16,7 @@ from torch.utils.data import DataLoader
 
 import picp_fast as pf
 from picp_fast.io import arrays, unpacked
-from tests.io.support import WRITERS, assert_holds, fields, hdf5, write
+from tests.io.support import WRITERS, Touch, assert_holds, fields, files_of_at_most, hdf5, write
 
 X, Y = fields()
 every_format = pytest.mark.parametrize("name", WRITERS)
@@ -75,6 +77,49 @@ def test_a_pt_file_that_was_zipped_again(tmp_path, compression):
         for name in source.namelist():
             target.writestr(name, source.read(name))
     assert_holds(pf.FieldFiles(tmp_path / "again.pt"), X, Y)
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+def test_a_matlab_struct_among_other_variables(tmp_path, compressed):
+    variables = {"note": "text", "data": {"cells": [1, "a"], "x": X, "none": [], "inner": {"y": Y}}, "n": 7}
+    scipy.io.savemat(
+        tmp_path / "data.mat", variables | {"sparse": scipy.sparse.eye(3)}, do_compression=compressed
+    )
+    assert_holds(pf.FieldFiles(tmp_path / "data.mat", "data/x", "y"), X, Y)
+
+
+def test_files_that_matlab_itself_wrote_read_as_in_scipy():
+    """SciPy's samples are of both byte orders, compressed or not, with doubles stored as small integers."""
+    samples = sorted((Path(scipy.io.matlab.__file__).parent / "tests" / "data").glob("test*matrix_[67]*.mat"))
+    if not samples:
+        pytest.skip("this SciPy has no samples")
+    for path in samples:
+        (expected,) = (values for name, values in scipy.io.loadmat(path).items() if name[0] != "_")
+        data = pf.FieldFiles(path, axes="nxy"[: expected.ndim], outputs=False)
+        assert_holds(data, expected[:, None])
+
+
+def test_a_compressed_matlab_variable_is_checked(tmp_path):
+    content = bytearray((path := write(tmp_path, "compressed.MAT", x=X)).read_bytes())
+    content[-1] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(ValueError, match=r"compressed.MAT.*incorrect data check"):
+        pf.FieldFiles(path, outputs=False, fields=":1")
+
+
+def test_a_few_steps_of_a_trajectory_that_cannot_fit(tmp_path):
+    with h5py.File(tmp_path / "long.h5", "w") as file:
+        file.create_dataset("u", (2, 10**11, 6, 5), "f4", chunks=(1, 1, 6, 5))[1, 6 * 10**10] = X[0, 0]
+    data = pf.FieldFiles(tmp_path / "long.h5", f"u[t=::{6 * 10**10}]", axes="ntxy", outputs=False)
+    assert np.array_equal(data[1][0], [0 * X[0, 0], X[0, 0]])
+
+
+def test_unpacking_onto_a_full_disk_names_the_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    path = write(tmp_path, "compressed.NPZ", x=X, y=Y)
+    with pytest.raises(OSError, match=f"cannot unpack 'x' .* into {tmp_path}"), files_of_at_most(100):
+        pf.FieldFiles(path)
+    assert list(tmp_path.iterdir()) == [path]
 
 
 def test_hdf5_links_and_values_that_were_never_written(tmp_path):
@@ -159,14 +204,6 @@ def test_a_field_that_cannot_fit_is_refused_from_the_header(tmp_path):
     for path in tmp_path.iterdir():
         with pytest.raises(MemoryError, match=rf"one field of .*{path.name}.* GiB, and this machine has"):
             pf.FieldFiles(path, outputs=False)
-
-
-class Touch:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return Path.touch, (self.path,)
 
 
 def test_pickled_objects_are_refused_and_never_run(tmp_path):

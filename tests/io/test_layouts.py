@@ -60,6 +60,13 @@ def test_ambiguous_axes_are_never_guessed_and_each_offer_works(tmp_path, x, y, o
         assert (str(len(data)), str(data.shapes[1][1:])) == (count, grid)
 
 
+def test_matlabs_fields_last_on_a_rectangular_grid(tmp_path):
+    path = write(tmp_path, "five.mat", x=X[:, 0].transpose(1, 2, 0), y=Y[:, 0].transpose(1, 2, 0))
+    with pytest.raises(ValueError, match=r"ambiguous.*--axes xyn for 12 field"):
+        pf.FieldFiles(path)
+    assert_holds(pf.FieldFiles(path, axes="xyn"), X[:, :1], Y)
+
+
 def test_unknown_keys_list_the_file_and_coordinates_do_not_pass_for_fields(tmp_path):
     path = write(tmp_path, "plain.h5", x=random(6, 5), y=random(6, 5), k=X, p=Y.astype("f8"))
     listing = r"--x and --y.*holds: k \(12, 2, 6, 5\) float32; p \(12, 1, 6, 5\) float64; x \(6, 5\)"

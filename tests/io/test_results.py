@@ -1,14 +1,11 @@
-import resource
 import shutil
-import struct
-from contextlib import contextmanager
-from xml.etree import ElementTree
 
 import h5py
 import numpy as np
 import pytest
 
 from picp_fast.io import results
+from tests.io.support import files_of_at_most, read_image
 
 
 def bands(count, channels, grid, dtype="f4"):
@@ -21,23 +18,6 @@ def header(indices, uneven=False):
         return [(axis - 1 + 0.1 * (axis + 1) * np.arange(n)) ** (1 + uneven) for axis, n in enumerate(grid)]
 
     return results.Header(indices, lines, 0.1)
-
-
-def read_image(path):
-    """By VTK's description of its XML format: (attributes, notes, {name: (x, y, z, components)})."""
-    text, raw = path.read_bytes().split(b'<AppendedData encoding="raw">\n_', 1)
-    image = ElementTree.fromstring(text + b"</VTKFile>").find("ImageData")
-    attributes = {name: [*map(float, value.split())] for name, value in image.attrib.items()}
-    arrays, sizes = {}, [int(last) + 1 for last in attributes["WholeExtent"][1::2]]
-    for array in image.findall("Piece/PointData/DataArray"):
-        start = int(array.get("offset")) + 8
-        values = np.frombuffer(
-            raw[start : start + struct.unpack_from("Q", raw, start - 8)[0]], array.get("type").lower()
-        )
-        arrays[array.get("Name")] = values.reshape(
-            *sizes[::-1], int(array.get("NumberOfComponents"))
-        ).transpose(2, 1, 0, 3)
-    return attributes, {a.get("Name"): float(a.text) for a in image.findall("FieldData/DataArray")}, arrays
 
 
 @pytest.mark.parametrize(
@@ -74,16 +54,6 @@ def test_uneven_points_make_no_image(tmp_path):
     ):
         write(0, bands(1, 1, (9, 9)))
     assert not list(tmp_path.iterdir())
-
-
-@contextmanager
-def files_of_at_most(size):
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 @pytest.mark.parametrize("name", ["bands.h5", "field_000000.vti"])
