@@ -1,28 +1,60 @@
 PYTHON ?= python3
+VENV := .venv
 TORCH := torch==2.13.0
 NATIVE := pyproject.toml $(shell find csrc -type f)
 NEURALOPERATOR_TESTS := $(addprefix neuralop., layers.tests.test_spectral_convolution layers.tests.test_fno_block \
 	models.tests.test_fno)
 
-.PHONY: demo test test-peers bench gpu
+KERNEL_TESTS := tests/ops $(addprefix --ignore=tests/ops/test_, ahead_of_time.py dispatch.py memory.py) -k 'not compile'
+
+# $(call test_build,NAME,OPTIONS) runs the kernels' tests on the modules in build/NAME.
+test_build = $(VENV)/bin/python -m pytest -q -x -p tests.other_builds --kernels build/$1 $2 $(KERNEL_TESTS)
+# $(call build,NAME,CMAKE OPTIONS,TARGETS) builds them there.
+build = cmake -S csrc -B build/$1 -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python \
+	-Dnanobind_DIR=$$($(VENV)/bin/python -m nanobind --cmake_dir) $2 && cmake --build build/$1 -j 2 --target $3
+
+.PHONY: demo test test-peers test-sanitizers test-nehalem test-neon test-large bench gpu
 
 demo: .venv-demo/installed
 	.venv-demo/bin/picp run darcy --out runs/darcy
 
-test: .venv/installed
-	.venv/bin/ruff check .
-	.venv/bin/ruff format --check .
-	.venv/bin/mypy
-	.venv/bin/pytest -q
+test: $(VENV)/installed
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/pytest -q
 
 # PhysicsNeMo's and PDEBench's models, and neuraloperator's own tests, all accelerated.
-test-peers: .venv/peers
-	.venv/bin/pytest tests/adapters/test_other_peers.py
-	.venv/bin/python -m pytest -q -p tests.adapters.accelerating_plugin --pyargs $(NEURALOPERATOR_TESTS)
+test-peers: $(VENV)/peers
+	$(VENV)/bin/pytest tests/adapters/test_other_peers.py
+	$(VENV)/bin/python -m pytest -q -p tests.adapters.accelerating_plugin --pyargs $(NEURALOPERATOR_TESTS)
 
-bench: .venv/installed
-	.venv/bin/python -m bench
-	.venv/bin/python -m bench.memory
+# Python itself is not instrumented, so the runtime is preloaded, with the C++ library whose throw it wraps.
+test-sanitizers: $(VENV)/installed
+	$(call build,sanitizers,-DCMAKE_CXX_FLAGS_RELEASE='-O1 -g1 -fsanitize=address -fsanitize=undefined \
+		-fsanitize=float-cast-overflow -fno-sanitize-recover=all' -DCMAKE_STRIP=true,all)
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 $(call test_build,sanitizers,--capture=sys)
+
+# A processor of 2008, with no AVX. Needs qemu-user.
+test-nehalem: $(VENV)/installed
+	$(call build,nehalem,,baseline)
+	$(call test_build,nehalem,--emulator 'qemu-x86_64 -cpu Nehalem -U OPENBLAS_CORETYPE $(VENV)/bin/python')
+
+# Needs qemu-user, g++-aarch64-linux-gnu and micromamba.
+test-neon: $(VENV)/installed build/aarch64/installed
+	$(call build,neon,-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DPython_INCLUDE_DIR=$(CURDIR)/build/aarch64/include/python3.11,baseline)
+	cp build/neon/baseline.*.so build/neon/baseline.so
+	$(call test_build,neon,--emulator 'qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/bin/python3.11')
+
+# Tensors of more than 2³¹ elements. Needs 10 GiB of memory.
+test-large: $(VENV)/installed
+	$(VENV)/bin/pytest -q --large
+
+bench: $(VENV)/installed
+	$(VENV)/bin/python -m bench
+	$(VENV)/bin/python -m bench.memory
 
 # In the current environment, offline and with no build. For time, the peer's FNO is not compiled.
 gpu:
@@ -30,19 +62,25 @@ gpu:
 	$(PYTHON) -m bench --device cuda --skip-peer 'classic compiled' -k '^(?!accelerate (Tucker|classic)|.*untuned)'
 	$(PYTHON) -m bench.memory --device cuda
 
-.venv-demo/installed: $(NATIVE) $(shell find picp_fast -name '*.py')
+.venv-demo/installed: $(NATIVE) $(shell find picp_fast picp_fast_cli -name '*.py')
 	$(PYTHON) -m venv .venv-demo
 	.venv-demo/bin/pip install --quiet $(TORCH) .
 	touch $@
 
-.venv/installed: $(NATIVE)
-	$(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet $(TORCH) --editable '.[dev]'
+$(VENV)/installed: $(NATIVE)
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet $(TORCH) --editable '.[dev]'
 	touch $@
 
 # Without their own requirements, which would replace torch.
-.venv/peers: .venv/installed
-	.venv/bin/pip install --quiet --no-deps --ignore-requires-python pdebench==0.1.0 nvidia-physicsnemo==2.3.0
-	.venv/bin/pip install --quiet $(TORCH) cftime einops gitpython h5py hydra-core importlib-metadata jaxtyping nvtx \
+$(VENV)/peers: $(VENV)/installed
+	$(VENV)/bin/pip install --quiet --no-deps --ignore-requires-python pdebench==0.1.0 nvidia-physicsnemo==2.3.0
+	$(VENV)/bin/pip install --quiet $(TORCH) cftime einops gitpython h5py hydra-core importlib-metadata jaxtyping nvtx \
 		psutil requests tensordict termcolor tqdm treelib warp-lang
+	touch $@
+
+build/aarch64/installed: | $(VENV)/installed
+	micromamba create --quiet --yes --prefix ./$(@D) --platform linux-aarch64 --channel conda-forge python=3.11
+	$(VENV)/bin/pip install --quiet --target $(@D)/lib/python3.11/site-packages --python-version 3.11 \
+		--platform manylinux_2_28_aarch64 --only-binary :all: 'numpy<2.4'
 	touch $@

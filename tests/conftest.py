@@ -16,10 +16,13 @@ def pytest_addoption(parser):
     parser.addoption(
         "--gpu", action="store_true", help="run only the Triton tests, on the GPU, with no C++ build"
     )
+    parser.addoption("--large", action="store_true", help="run only the tests that need much memory")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
+    config.addinivalue_line("markers", "large: needs up to 10 GiB of memory, and runs only under --large")
+    config.addinivalue_line("markers", "not_interpreted: too slow for Triton's interpreter")
     config.addinivalue_line("markers", "xdist_group: tests that must not run at the same time")
     if config.getoption("--gpu") and not GPU:
         raise pytest.UsageError("--gpu needs a CUDA device")
@@ -32,9 +35,13 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
+    items[:] = [
+        item for item in items if bool(item.get_closest_marker("large")) == config.getoption("--large")
+    ]
     if config.getoption("--gpu"):
         items[:] = [item for item in items if "device" in item.fixturenames or item.get_closest_marker("gpu")]
     elif not GPU:
+        items[:] = [i for i in items if not (i.get_closest_marker("not_interpreted") and "triton" in i.name)]
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
