@@ -12,7 +12,14 @@ struct Matrix {
   const float* weights;
 };
 
+// The product, times `scale`, replaces the contents of `data` or is added to them.
+struct Output {
+  float* data;
+  float scale = 1;
+  bool adds = false;
+};
+
 // x is (outer, width, inner), and out is (outer, rows, inner).
-void multiply(const Matrix& matrix, const float* x, Index outer, Index inner, float* out, int threads);
+void multiply(const Matrix& matrix, const float* x, Index outer, Index inner, Output out, int threads);
 
 }  // namespace picp::banded

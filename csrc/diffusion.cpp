@@ -10,13 +10,14 @@ namespace {
 
 constexpr double operations_per_point = 4;
 
+template <class V>
 struct Point {
-  Floats u, k;
+  V u, k;
 };
 
 // Dividing first keeps the product of two permeabilities in m² from underflowing.
-template <bool Harmonic>
-PICP_INLINE Floats face_mean(Floats k, Floats other) {
+template <bool Harmonic, class V>
+PICP_INLINE V face_mean(V k, V other) {
   return Harmonic ? (k + k) * (other / (k + other)) : 0.5f * (k + other);
 }
 
@@ -26,99 +27,86 @@ PICP_INLINE Floats face_mean_slope(Floats k, Floats other) {
   return Harmonic ? (share + share) * share : splat(0.5f);
 }
 
-template <bool Harmonic>
-PICP_INLINE Floats flux(Point lower, Point upper) {
+template <bool Harmonic, class V>
+PICP_INLINE V flux(Point<V> lower, Point<V> upper) {
   return face_mean<Harmonic>(lower.k, upper.k) * (upper.u - lower.u);
 }
 
-template <class T>
-PICP_INLINE Floats wall_term(const Weights<T>& weights, Point p) {
+template <class V>
+PICP_INLINE V wall_term(const auto& weights, Point<V> p) {
   return weights.conductance * p.k * (weights.ghost - p.u) + weights.supply;
 }
 
-// Less one, the bits of the positive finite floats are the smallest unsigned integers.
-class PositiveCheck {
- public:
-  PICP_INLINE void add(Floats k) {
-    Bits bits = Bits(k) - 1;
-    largest_ = bits > largest_ ? bits : largest_;
-  }
-  bool passed() const {
-    for (int lane = 0; lane < lanes; ++lane)
-      if (largest_[lane] >= 0x7f7fffff) return false;
-    return true;
-  }
-
- private:
-  using Bits = Vector<std::uint32_t>;
-  Bits largest_{};
-};
-
 // Each face's flux is computed once, by the point below it, and handed to the point above: in a register along
 // the row, and in a buffer of one row or one plane along the leading axes.
-template <int Dimensions, bool Harmonic>
-bool residual_share(const Problem problem, Fields source, float uniform_source, Fields truth, float weight, float* out,
+template <int Dimensions, bool Harmonic, class T>
+bool residual_share(const Problem<T> problem, const Source<T> source, Fields<T> truth, const Output<T> out,
                     Worker worker) {
+  using V = Vector<T>;
   const auto& axes = problem.grid.axes;
-  const Index width = axes[2].points, pitch = round_up(std::min(width, strip_width), lanes);
-  static thread_local Scratch<float> scratch;
-  float* const buffer = scratch.reserve(pitch * (Dimensions == 3 ? 1 + axes[1].points : 1));
+  const Index width = axes[2].points, pitch = round_up(std::min(width, strip_width), lanes_of<T>);
+  static thread_local Scratch<T> scratch;
+  T* const buffer = scratch.reserve(pitch * (Dimensions == 3 ? 1 + axes[1].points : 1));
 
-  const Weights<Floats> head = weights_from(axes[2], 0), tail = weights_from(axes[2], tail_of(width));
-  const Traffic traffic(problem.grid, out);
-  PositiveCheck check;
+  const Weights<V> head = weights_from(axes[2], 0), tail = weights_from(axes[2], tail_of<T>(width));
+  const Traffic traffic(problem.grid, out.data);
+  PositiveCheck<T> check;
 
   for_each_row<Dimensions>(problem.grid, worker, [&](const auto row) PICP_INLINE_LAMBDA {
-    const float *u = row.in(problem.u), *k = row.in(problem.k);
-    const float *f = source.data ? row.in(source) : nullptr, *y = truth.data ? row.in(truth) : nullptr;
-    float* const result = out + row.field * problem.grid.points() + row.offset;
-    float* const handed[2] = {buffer + (1 + row.at[1]) * pitch, buffer};
-    const Weights<float> weights[2] = {row.weights(axes, 0), row.weights(axes, 1)};
+    const T *u = row.in(problem.u), *k = row.in(problem.k);
+    const T *f = source.fields.data ? row.in(source.fields) : nullptr, *y = truth.data ? row.in(truth) : nullptr;
+    const Index start = row.field * problem.grid.points() + row.offset;
+    T* const handed[2] = {buffer + (1 + row.at[1]) * pitch, buffer};
+    const Weights<T> weights[2] = {row.weights(axes, 0), row.weights(axes, 1)};
     const bool pinned = !row.inner && (weights[0].scale == 0 || weights[1].scale == 0);
     auto point = [&](auto span, Index offset) PICP_INLINE_LAMBDA {
-      return Point{span.load(u + offset), span.load(k + offset)};
+      return Point<V>{span.load(u + offset), span.load(k + offset)};
     };
 
     // Fluxes that nobody has handed over.
     for_each_leading_axis<Dimensions>([&](int a) PICP_INLINE_LAMBDA {
       if (!row.follows[a])
-        for_each_span(row, width, [&](auto span) PICP_INLINE_LAMBDA {
+        for_each_span<T>(row, width, [&](auto span) PICP_INLINE_LAMBDA {
           store(handed[a] + (span.x - row.begin), flux<Harmonic>(point(span, -row.before[a]), point(span, 0)));
         });
     });
-    Floats previous{};
+    V previous{};
     if (Index x = row.begin; x > 0)
-      previous = flux<Harmonic>({splat(u[x - 1]), splat(k[x - 1])}, {splat(u[x]), splat(k[x])});
+      previous = flux<Harmonic, V>({splat(u[x - 1]), splat(k[x - 1])}, {splat(u[x]), splat(k[x])});
 
-    for_each_span(row, width, [&](auto span) PICP_INLINE_LAMBDA {
+    for_each_span<T>(row, width, [&](auto span) PICP_INLINE_LAMBDA {
       traffic.prefetch(span.x + row.ahead(), u, k);
       if (f) traffic.prefetch(span.x, f);
       if (y) traffic.prefetch(span.x, y);
-      const Point p = point(span, 0);
+      if (out.gain) traffic.prefetch(start + span.x, out.gain);
+      const Point<V> p = point(span, 0);
       check.add(span.filled(p.k, 1));
 
       // `balance` sums the source and the free axes, `mismatch` the axes that pin the row.
-      Floats balance = f ? span.load(f) : splat(uniform_source), mismatch{};
+      V balance = f ? span.load(f) : splat(source.uniform), mismatch{};
       for_each_leading_axis<Dimensions>([&](int a) PICP_INLINE_LAMBDA {
-        float* slot = handed[a] + (span.x - row.begin);
-        Floats upper = flux<Harmonic>(p, point(span, row.after[a]));
+        T* slot = handed[a] + (span.x - row.begin);
+        V upper = flux<Harmonic>(p, point(span, row.after[a]));
         balance += weights[a].scale * (upper - load(slot));
         store(slot, upper);
         if (!row.inner) (weights[a].scale == 0 ? mismatch : balance) += wall_term(weights[a], p);
       });
 
-      Floats upper = flux<Harmonic>(p, {span.right(u, p.u), span.right(k, p.k)});
-      Floats inflow = upper - shift_in(previous, upper), r;
+      V upper = flux<Harmonic>(p, {span.right(u, p.u), span.right(k, p.k)});
+      V inflow = upper - shift_in(previous, upper), r;
       previous = upper;
       if (span.tail || span.x == 0) {
-        const Weights<Floats>& end = span.tail ? tail : head;
-        Floats term = end.scale * inflow + wall_term(end, p);
+        const Weights<V>& end = span.tail ? tail : head;
+        V term = end.scale * inflow + wall_term(end, p);
         r = term + (end.scale == 0 ? mismatch : balance);
         if (pinned) r = end.scale == 0 ? r : mismatch;
       } else {
         r = pinned ? mismatch : balance + axes[2].inner.scale * inflow;
       }
-      traffic.store(span, result, y ? abs(span.load(y) - p.u) / (1 + weight * abs(r)) : r);
+      if (out.gain) r = p.u + out.weight * span.load(out.gain + start) * r;
+      if constexpr (std::is_same_v<T, float>)
+        if (y) r = abs(span.load(y) - p.u) / (1 + out.weight * abs(r));
+      traffic.store(span, out.data + start, r);
     });
   });
   return check.passed();
@@ -127,7 +115,7 @@ bool residual_share(const Problem problem, Fields source, float uniform_source, 
 // With w = cotangent · scale, a face between points i and j adds k_face (u_j - u_i)(w_i - w_j) to the sum, unless
 // another axis pins them. Each point gathers the derivatives of its own faces and walls.
 template <int Dimensions, bool Harmonic>
-void gradients_share(const Problem problem, Fields cotangent, float* u_gradient, float* k_gradient, Worker worker) {
+void gradients_share(const Problem<float> problem, Fields<float> cotangent, float* u_gradient, float* k_gradient, Worker worker) {
   const auto& axes = problem.grid.axes;
   const Traffic traffic(problem.grid, u_gradient, k_gradient);
 
@@ -137,13 +125,13 @@ void gradients_share(const Problem problem, Fields cotangent, float* u_gradient,
     const Weights<float> weights[2] = {row.weights(axes, 0), row.weights(axes, 1)};
     const bool pins[2] = {!row.inner && weights[0].scale == 0, !row.inner && weights[1].scale == 0};
 
-    for_each_span(row, axes[2].points, [&](auto span) PICP_INLINE_LAMBDA {
+    for_each_span<float>(row, axes[2].points, [&](auto span) PICP_INLINE_LAMBDA {
       traffic.prefetch(span.x + row.ahead(), u, k, c);
-      const Point p{span.load(u), span.load(k)};
+      const Point<Floats> p{span.load(u), span.load(k)};
       const Floats own = span.load(c);
       const Weights<Floats> along = weights_from(axes[2], span.x);
       Floats du{}, dk{};
-      auto add_face = [&](Point other, Floats w_rise) PICP_INLINE_LAMBDA {
+      auto add_face = [&](Point<Floats> other, Floats w_rise) PICP_INLINE_LAMBDA {
         du += face_mean<Harmonic>(p.k, other.k) * w_rise;
         dk -= face_mean_slope<Harmonic>(p.k, other.k) * (other.u - p.u) * w_rise;
       };
@@ -184,7 +172,7 @@ void gradients_share(const Problem problem, Fields cotangent, float* u_gradient,
 
 // Runs body.operator()<Dimensions, Harmonic>(worker) on as many threads as pay.
 template <class Body>
-void specialised(const Problem& problem, int threads, Body&& body) {
+void specialised(const auto& problem, int threads, Body&& body) {
   double points = double(problem.grid.batch) * problem.grid.points();
   if (points == 0) return;
   parallel(threads_for(threads, operations_per_point * points), [&](Worker worker) {
@@ -197,17 +185,19 @@ void specialised(const Problem& problem, int threads, Body&& body) {
 
 }  // namespace
 
-bool residual(const Problem& problem, Fields source, float uniform_source, Fields truth, float weight, float* out,
-              int threads) {
+template <class T>
+bool residual(const Problem<T>& problem, Source<T> source, Fields<T> truth, Output<T> out, int threads) {
   std::atomic<bool> positive = true;
   specialised(problem, threads, [&]<int Dimensions, bool Harmonic>(Worker worker) {
-    if (!residual_share<Dimensions, Harmonic>(problem, source, uniform_source, truth, weight, out, worker))
-      positive = false;
+    if (!residual_share<Dimensions, Harmonic>(problem, source, truth, out, worker)) positive = false;
   });
   return positive;
 }
 
-void gradients(const Problem& problem, Fields cotangent, float* u_gradient, float* k_gradient, int threads) {
+template bool residual(const Problem<float>&, Source<float>, Fields<float>, Output<float>, int);
+template bool residual(const Problem<double>&, Source<double>, Fields<double>, Output<double>, int);
+
+void gradients(const Problem<float>& problem, Fields<float> cotangent, float* u_gradient, float* k_gradient, int threads) {
   specialised(problem, threads, [&]<int Dimensions, bool Harmonic>(Worker worker) {
     gradients_share<Dimensions, Harmonic>(problem, cotangent, u_gradient, k_gradient, worker);
   });

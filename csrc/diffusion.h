@@ -5,18 +5,21 @@
 
 namespace picp::diffusion {
 
+template <class T>
 struct Problem {
-  stencil::Grid grid;
+  stencil::Grid<T> grid;
   bool harmonic;  // or else arithmetic face means
-  stencil::Fields u, k;
+  stencil::Fields<T> u, k;
 };
 
-// Writes R, where f is `source` if that has data and `uniform_source` otherwise. If `truth` has data, writes
-// |truth - u| / (1 + weight |R|) in its place. Returns whether every k was positive and finite.
-bool residual(const Problem& problem, stencil::Fields source, float uniform_source, stencil::Fields truth, float weight,
-              float* out, int threads);
+// Writes R, or if T is float and `truth` has data, the score |truth - u| / (1 + out.weight |R|). Returns whether every
+// k was positive and finite.
+template <class T>
+bool residual(const Problem<T>& problem, stencil::Source<T> source, stencil::Fields<T> truth, stencil::Output<T> out,
+              int threads);
 
 // Writes the gradients of the sum of `cotangent` times R. `k_gradient` may be null.
-void gradients(const Problem& problem, stencil::Fields cotangent, float* u_gradient, float* k_gradient, int threads);
+void gradients(const Problem<float>& problem, stencil::Fields<float> cotangent, float* u_gradient, float* k_gradient,
+               int threads);
 
 }  // namespace picp::diffusion

@@ -5,10 +5,13 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <exception>
 #include <memory>
 #include <new>
+#include <numeric>
+#include <vector>
 
 #include "simd.h"
 
@@ -51,6 +54,35 @@ void parallel(int threads, Body&& body) {
     failure = std::current_exception();
   }
   if (failure) std::rethrow_exception(failure);
+}
+
+// Calls body(i) for each i below `count`, in vectors. No call may depend on another.
+template <class Body>
+void for_each_index(Index count, int threads, Body body) {
+  parallel(threads_for(threads, 2.0 * count), [=](Worker worker) {
+    const auto [first, last] = worker.share(count);
+    const Index begin = first, end = last;
+    const Body local = body;  // which no store can alias
+#pragma omp simd
+    for (Index i = begin; i < end; ++i) local(i);
+  });
+}
+
+// The sum of term(i) for each i below `count`, in double.
+template <class Term>
+double sum_over(Index count, int threads, Term term) {
+  std::vector<double> parts(threads_for(threads, 2.0 * count));
+  parallel(int(parts.size()), [&, term](Worker worker) {
+    const auto [first, last] = worker.share(count);
+    std::array<double, 2 * lanes> sums{};  // side by side, so that the compiler may use vectors
+    Index i = first;
+    for (; i + Index(sums.size()) <= last; i += sums.size())
+#pragma omp simd
+      for (std::size_t lane = 0; lane < sums.size(); ++lane) sums[lane] += term(i + lane);
+    for (; i < last; ++i) sums[0] += term(i);
+    parts[worker.index] = std::accumulate(sums.begin(), sums.end(), 0.0);
+  });
+  return std::accumulate(parts.begin(), parts.end(), 0.0);
 }
 
 // Memory that a kernel keeps between calls, since fresh pages cost more than the work done in them.

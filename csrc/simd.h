@@ -12,8 +12,13 @@
 #include <immintrin.h>
 #endif
 
+#if defined(__SANITIZE_ADDRESS__)  // which takes minutes to compile the kernels if they are flattened
+#define PICP_INLINE inline
+#define PICP_INLINE_LAMBDA
+#else
 #define PICP_INLINE [[gnu::always_inline]] inline
 #define PICP_INLINE_LAMBDA __attribute__((always_inline))
+#endif
 
 namespace picp {
 
@@ -77,11 +82,11 @@ PICP_INLINE void store(T* to, Vector<T> v) {
 }
 
 // Lane i of the result is lane Source(i) of a followed by b.
-template <auto Source>
-PICP_INLINE Floats shuffle(Floats a, Floats b) {
+template <auto Source, class V>
+PICP_INLINE V shuffle(V a, V b) {
   return [&]<int... I>(std::integer_sequence<int, I...>) PICP_INLINE_LAMBDA {
     return __builtin_shufflevector(a, b, Source(I)...);
-  }(std::make_integer_sequence<int, lanes>{});
+  }(std::make_integer_sequence<int, sizeof a / sizeof a[0]>{});
 }
 
 // The first `count` lanes, 0 <= count <= lanes. Memory past them is not touched; they load as zero.
@@ -112,6 +117,20 @@ PICP_INLINE Floats load(const float* from, int count) {
 }
 PICP_INLINE void store(float* to, Floats v, int count) {
   if (count == lanes) return store(to, v);
+  for (int i = 0; i < count; ++i) to[i] = v[i];
+}
+#endif
+
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
+PICP_INLINE Vector<double> load(const double* from, int count) { return _mm512_maskz_loadu_pd((1u << count) - 1, from); }
+PICP_INLINE void store(double* to, Vector<double> v, int count) { _mm512_mask_storeu_pd(to, (1u << count) - 1, v); }
+#else
+[[gnu::noinline]] inline Vector<double> load(const double* from, int count) {
+  Vector<double> v{};
+  for (int i = 0; i < count; ++i) v[i] = from[i];
+  return v;
+}
+[[gnu::noinline]] inline void store(double* to, Vector<double> v, int count) {
   for (int i = 0; i < count; ++i) to[i] = v[i];
 }
 #endif

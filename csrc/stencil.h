@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <limits>
 
 #include "parallel.h"
 
@@ -14,26 +15,46 @@ struct Weights {
   T scale, conductance, ghost, supply;
 };
 
+template <class T>
 struct Axis {
   Index points = 1;
-  Weights<float> first{1, 0, 0, 0}, last = first, inner = first;
+  Weights<T> first{1, 0, 0, 0}, last = first, inner = first;
 
-  const Weights<float>& at(Index i) const { return i == 0 ? first : i == points - 1 ? last : inner; }
+  const Weights<T>& at(Index i) const { return i == 0 ? first : i == points - 1 ? last : inner; }
 };
 
 // A grid of fewer than three dimensions has leading axes of one point.
+template <class T>
 struct Grid {
   Index batch;
   int dimensions;
-  std::array<Axis, 3> axes;
+  std::array<Axis<T>, 3> axes;
 
   Index points() const { return axes[0].points * axes[1].points * axes[2].points; }
 };
 
 // A batch of contiguous fields. With a stride of zero they are one field.
+template <class T>
 struct Fields {
-  const float* data = nullptr;
+  const T* data = nullptr;
   Index stride = 0;
+
+  const T* operator[](Index field) const { return data ? data + field * stride : nullptr; }
+};
+
+// One component of a source: `fields` if they have data, and otherwise `uniform`.
+template <class T>
+struct Source {
+  Fields<T> fields;
+  T uniform = 0;
+};
+
+// Where a residual R goes. Given a `gain`, which is laid out like it, `data` gets the relaxed u + weight · gain · R.
+template <class T>
+struct Output {
+  T* data;
+  const T* gain = nullptr;
+  T weight = 0;
 };
 
 // Long rows are cut into strips, which threads can share and whose buffers stay in cache.
@@ -50,16 +71,14 @@ struct Row {
   std::array<Index, 2> before, after;  // the distance to the neighbouring rows: zero at a wall
   std::array<bool, 2> follows;         // whether this thread has walked the row before
 
-  const float* in(Fields fields) const { return fields.data + field * fields.stride + offset; }
-  Weights<float> weights(const std::array<Axis, 3>& axes, int a) const {
-    return Inner ? axes[a].inner : axes[a].at(at[a]);
-  }
+  auto* in(const auto& fields) const { return fields.data + field * fields.stride + offset; }
+  auto weights(const auto& axes, int a) const { return Inner ? axes[a].inner : axes[a].at(at[a]); }
   Index ahead() const { return std::max(after[0], after[1]); }  // to the neighbour that is not yet in cache
 };
 
 // Calls body(row) for a worker's share of the rows, in the order field, strip, plane, row.
 template <int Dimensions, class Body>
-PICP_INLINE void for_each_row(const Grid& grid, Worker worker, Body&& body) {
+PICP_INLINE void for_each_row(const auto& grid, Worker worker, Body&& body) {
   const Index depth = Dimensions == 3 ? grid.axes[0].points : 1, height = Dimensions >= 2 ? grid.axes[1].points : 1;
   const Index width = grid.axes[2].points, strips = ceil_div(width, strip_width);
   const auto [first, last] = worker.share(grid.batch * strips * depth * height);
@@ -88,78 +107,107 @@ PICP_INLINE void for_each_leading_axis(Body&& body) {
   unroll<Dimensions - 1>([&](int i) PICP_INLINE_LAMBDA { body(3 - Dimensions + i); });
 }
 
-PICP_INLINE Ints lane_numbers() {
-  Ints numbers;
-  unroll<lanes>([&](auto i) PICP_INLINE_LAMBDA { numbers[int(i)] = i; });
+template <class T>
+using IntegerLike = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
+
+template <class T>
+PICP_INLINE Vector<IntegerLike<T>> lane_numbers() {
+  Vector<IntegerLike<T>> numbers{};
+  unroll<lanes_of<T>>([&](auto i) PICP_INLINE_LAMBDA { numbers[int(i)] = i; });
   return numbers;
 }
 
 // Each lane's left neighbour, where the vector `previous` comes before `v`.
-PICP_INLINE Floats shift_in(Floats previous, Floats v) {
-  return shuffle<[](int i) { return i + lanes - 1; }>(previous, v);
+template <class V>
+PICP_INLINE V shift_in(V previous, V v) {
+  return shuffle<[](int i) { return i + int(sizeof(V) / sizeof(V{}[0])) - 1; }>(previous, v);
 }
 
 // One vector of a row. Only the row's last vector, the tail, can be short or lack a right neighbour.
-template <bool Tail>
+template <class T, bool Tail>
 struct Span {
+  using V = Vector<T>;
   static constexpr bool tail = Tail;
   Index x;
   int count;
 
-  PICP_INLINE Floats load(const float* row) const { return Tail ? picp::load(row + x, count) : picp::load(row + x); }
-  PICP_INLINE void store(float* row, Floats v) const {
+  PICP_INLINE V load(const T* row) const { return Tail ? picp::load(row + x, count) : picp::load(row + x); }
+  PICP_INLINE void store(T* row, V v) const {
     Tail ? picp::store(row + x, v, count) : picp::store(row + x, v);
   }
   // v, with `fill` in the lanes past the end of the row.
-  PICP_INLINE Floats filled(Floats v, float fill) const {
-    return Tail ? (lane_numbers() < count ? v : splat(fill)) : v;
+  PICP_INLINE V filled(V v, T fill) const {
+    return Tail ? (lane_numbers<T>() < count ? v : splat(fill)) : v;
   }
   // The neighbours along the row of `centre`, which was loaded from here.
-  PICP_INLINE Floats left(const float* row, Floats centre) const {
+  PICP_INLINE V left(const T* row, V centre) const {
     return shift_in(splat(row[x > 0 ? x - 1 : 0]), centre);
   }
-  PICP_INLINE Floats right(const float* row, Floats centre) const {
+  PICP_INLINE V right(const T* row, V centre) const {
     if constexpr (!Tail) return picp::load(row + x + 1);
-    return lane_numbers() < count - 1 ? shuffle<[](int i) { return i + 1; }>(centre, centre) : centre;
+    return lane_numbers<T>() < count - 1 ? shuffle<[](int i) { return i + 1; }>(centre, centre) : centre;
   }
 };
 
-constexpr Index tail_of(Index width) { return (width - 1) & -Index(lanes); }
+template <class T>
+constexpr Index tail_of(Index width) {
+  return (width - 1) & -Index(lanes_of<T>);
+}
 
 struct Range {
   Index begin, end;
 };
 
 // Calls body(span) for each vector of `row`, a Row or a Range, in a grid `width` wide.
-template <class Body>
+template <class T, class Body>
 PICP_INLINE void for_each_span(const auto& row, Index width, Body&& body) {
-  const Index tail = tail_of(width);
-  for (Index x = row.begin; x < std::min(row.end, tail); x += lanes) body(Span<false>{x, lanes});
-  if (row.end == width) body(Span<true>{tail, int(width - tail)});
+  const Index tail = tail_of<T>(width);
+  for (Index x = row.begin; x < std::min(row.end, tail); x += lanes_of<T>) body(Span<T, false>{x, lanes_of<T>});
+  if (row.end == width) body(Span<T, true>{tail, int(width - tail)});
 }
+
+// Less one, the bits of the positive finite numbers are the smallest unsigned integers.
+template <class T>
+class PositiveCheck {
+ public:
+  PICP_INLINE void add(Vector<T> k) {
+    Bits bits = Bits(k) - 1;
+    largest_ = bits > largest_ ? bits : largest_;
+  }
+  bool passed() const {
+    for (int lane = 0; lane < lanes_of<T>; ++lane)
+      if (largest_[lane] >= std::bit_cast<Unsigned>(std::numeric_limits<T>::max())) return false;
+    return true;
+  }
+
+ private:
+  using Unsigned = std::make_unsigned_t<IntegerLike<T>>;
+  using Bits = Vector<Unsigned>;
+  Bits largest_{};
+};
 
 // A batch that outgrows the cache is bound by memory. Its inputs are then fetched ahead, since the hardware loses
 // the trail at each page, and its outputs bypass the cache, which would read every line before writing it.
+template <class T>
 class Traffic {
  public:
-  Traffic(const Grid& grid, const float* out, const float* second_out = nullptr)
+  Traffic(const Grid<T>& grid, const T* out, const T* second_out = nullptr)
       : large_(grid.batch * grid.points() >= 1 << 22),
-        streams_(large_ && (std::uintptr_t(out) | std::uintptr_t(second_out) | 4 * grid.axes[2].points) % 64 == 0) {}
+        streams_(large_ && !sanitized &&
+                 (std::uintptr_t(out) | std::uintptr_t(second_out) | sizeof(T) * grid.axes[2].points) % 64 == 0) {}
 
   PICP_INLINE void prefetch(Index offset, auto... rows) const {
     if (large_) (__builtin_prefetch(rows + offset + 512), ...);
   }
 
 #if defined(__AVX2__)
-  template <bool Tail>
-  PICP_INLINE void store(Span<Tail> span, float* row, Floats v) const {
+  PICP_INLINE void store(auto span, T* row, Vector<T> v) const {
     if (!streams_) return span.store(row, v);
-    asm("vmovntps %1, %0" : "=m"(*reinterpret_cast<Floats*>(row + span.x)) : "v"(v));
+    asm("vmovntps %1, %0" : "=m"(*reinterpret_cast<Vector<T>*>(row + span.x)) : "v"(v));
   }
   ~Traffic() { _mm_sfence(); }
 #else
-  template <bool Tail>
-  PICP_INLINE void store(Span<Tail> span, float* row, Floats v) const {
+  PICP_INLINE void store(auto span, T* row, Vector<T> v) const {
     span.store(row, v);
   }
 #endif
@@ -169,13 +217,14 @@ class Traffic {
 };
 
 // The weights of the points x, x + 1, ... of an axis. A point beyond a wall is the one before it.
-PICP_INLINE Weights<Floats> weights_from(const Axis& axis, Index x) {
-  auto lane_of = [&](Index point) { return int(std::clamp<Index>(point - x, -1, lanes)); };
-  auto is_first = lane_numbers() <= lane_of(0), is_last = lane_numbers() >= lane_of(axis.points - 1);
+template <class T>
+PICP_INLINE Weights<Vector<T>> weights_from(const Axis<T>& axis, Index x) {
+  auto lane_of = [&](Index point) { return int(std::clamp<Index>(point - x, -1, lanes_of<T>)); };
+  auto is_first = lane_numbers<T>() <= lane_of(0), is_last = lane_numbers<T>() >= lane_of(axis.points - 1);
   auto pick = [&](auto member) PICP_INLINE_LAMBDA {
     return is_first ? splat(axis.first.*member) : is_last ? splat(axis.last.*member) : splat(axis.inner.*member);
   };
-  using W = Weights<float>;
+  using W = Weights<T>;
   return {pick(&W::scale), pick(&W::conductance), pick(&W::ghost), pick(&W::supply)};
 }
 

@@ -7,16 +7,20 @@
 namespace picp::python {
 
 // (batch, channels, *grid), with any batch stride: a channel of a larger tensor, or one field for all, needs no copy.
-using Batch = nb::ndarray<const float, nb::device::cpu>;
-using BatchOutput = nb::ndarray<float, nb::c_contig, nb::device::cpu>;
+template <class T>
+using BatchOf = nb::ndarray<const T, nb::device::cpu>;
+template <class T>
+using BatchOutputOf = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
+using Batch = BatchOf<float>;
+using BatchOutput = BatchOutputOf<float>;
 
-template <class Array>
-void require_shape_of(const Batch& u, const Array& tensor) {
+void require_shape_of(const auto& u, const auto& tensor) {
   require(std::equal(u.shape_ptr(), u.shape_ptr() + u.ndim(), tensor.shape_ptr(), tensor.shape_ptr() + tensor.ndim()),
           "stencil: the tensors differ in shape");
 }
 
-inline stencil::Fields fields(const Batch& tensor) {
+template <class T>
+stencil::Fields<T> fields(const BatchOf<T>& tensor) {
   Index packed = 1;
   for (auto dim = tensor.ndim() - 1; dim >= 1; packed *= tensor.shape(dim--))
     require(tensor.size() == 0 || tensor.shape(dim) == 1 || tensor.stride(dim) == packed, "stencil: a field is strided");
@@ -24,7 +28,7 @@ inline stencil::Fields fields(const Batch& tensor) {
 }
 
 // An optional tensor of the shape of u.
-inline stencil::Fields fields(const Batch& u, const std::optional<Batch>& tensor) {
+inline stencil::Fields<float> fields(const Batch& u, const std::optional<Batch>& tensor) {
   if (!tensor) return {};
   require_shape_of(u, *tensor);
   return fields(*tensor);

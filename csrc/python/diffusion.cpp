@@ -5,11 +5,11 @@
 namespace picp::python {
 namespace {
 
-diffusion::Problem problem(const Batch& u, const Batch& k, const std::vector<float>& numbers, bool harmonic) {
+diffusion::Problem<float> problem(const Batch& u, const Batch& k, const std::vector<float>& numbers, bool harmonic) {
   int dimensions = int(u.ndim()) - 2;
   require(1 <= dimensions && dimensions <= 3 && u.shape(1) == 1, "diffusion: u is not (batch, 1, *grid)");
   require(int(numbers.size()) == 9 * dimensions, "diffusion: the stencil does not fit the grid");
-  stencil::Grid grid{Index(u.shape(0)), dimensions, {}};
+  stencil::Grid<float> grid{Index(u.shape(0)), dimensions, {}};
   for (int axis = 0; axis < dimensions; ++axis) {
     const float* n = &numbers[9 * axis];
     grid.axes[3 - dimensions + axis] = {
@@ -21,8 +21,8 @@ diffusion::Problem problem(const Batch& u, const Batch& k, const std::vector<flo
 bool residual(Batch u, Batch k, std::optional<Batch> source, float uniform_source, std::optional<Batch> truth,
               float weight, const std::vector<float>& stencil, bool harmonic, BatchOutput out, int threads) {
   require_shape_of(u, out);
-  return diffusion::residual(problem(u, k, stencil, harmonic), fields(u, source), uniform_source, fields(u, truth),
-                             weight, out.data(), threads);
+  return diffusion::residual(problem(u, k, stencil, harmonic), {fields(u, source), uniform_source}, fields(u, truth),
+                             {out.data(), nullptr, weight}, threads);
 }
 
 void gradients(Batch u, Batch k, Batch cotangent, const std::vector<float>& stencil, bool harmonic,

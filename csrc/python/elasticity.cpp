@@ -5,29 +5,45 @@
 namespace picp::python {
 namespace {
 
-void residual(Batch u, Batch modulus, std::optional<Batch> load, const std::vector<float>& couplings, BatchOutput out,
-              int threads) {
+// `scalars` lie on the nodes of u or on its elements.
+elasticity::Problem<float> problem(const Batch& u, const auto& scalars, const std::vector<float>& couplings) {
   const int d = int(u.ndim()) - 2;
   require((d == 2 || d == 3) && int(u.shape(1)) == d, "elasticity: u is not (batch, dimensions, *grid)");
   require(int(couplings.size()) == d * d << d, "elasticity: the couplings do not fit the grid");
-  require(modulus.ndim() == u.ndim() && modulus.shape(0) == u.shape(0) && modulus.shape(1) == 1,
-          "elasticity: the modulus is not (batch, 1, *grid)");
-  require_shape_of(u, out);
-  const bool nodal = modulus.shape(2) == u.shape(2);
+  require(scalars.ndim() == u.ndim() && scalars.shape(0) == u.shape(0) && scalars.shape(1) == 1,
+          "elasticity: a scalar field is not (batch, 1, *grid)");
+  const bool nodal = scalars.shape(2) == u.shape(2);
   std::array<Index, 3> nodes{};
   for (int axis = 0; axis < d; ++axis) {
     nodes[axis] = u.shape(2 + axis);
-    require(nodes[axis] >= 2 && Index(modulus.shape(2 + axis)) == nodes[axis] - !nodal,
-            "elasticity: the modulus is neither on the nodes nor on the elements");
+    require(nodes[axis] >= 2 && Index(scalars.shape(2 + axis)) == nodes[axis] - !nodal,
+            "elasticity: a scalar field is neither on the nodes nor on the elements");
   }
-  elasticity::residual(
-      {Index(u.shape(0)), d, nodes, couplings.data(), nodal, fields(u), fields(modulus), fields(u, load)}, out.data(),
-      threads);
+  return {Index(u.shape(0)), d, nodes, couplings.data(), nodal, fields(u), {}};
+}
+
+void residual(Batch u, Batch modulus, std::optional<Batch> load, const std::vector<float>& couplings, BatchOutput out,
+              int threads) {
+  auto given = problem(u, modulus, couplings);
+  given.modulus = fields(modulus);
+  require_shape_of(u, out);
+  elasticity::Load<float> components;
+  if (const auto all = fields(u, load); all.data && u.size())
+    for (int a = 0; a < given.dimensions; ++a)
+      components[a].fields = {all.data + a * (u.size() / u.shape(0) / u.shape(1)), all.stride};
+  elasticity::residual(given, components, {out.data()}, threads);
+}
+
+void products(Batch u, Batch v, const std::vector<float>& couplings, BatchOutput out, int threads) {
+  const auto given = problem(u, out, couplings);
+  require(!given.nodal, "elasticity: the products lie on the elements");
+  elasticity::products(given, fields(u, v), out.data(), threads);
 }
 
 Bindings bindings{[](nb::module_& m) {
   using nb::arg;
   m.def("elasticity_residual", &residual, arg(), arg(), arg().none(), arg(), arg(), arg(), WithoutGil());
+  m.def("elasticity_products", &products, WithoutGil());
 }};
 
 }  // namespace

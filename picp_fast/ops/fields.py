@@ -1,9 +1,43 @@
-"""What the stencil ops share: how they take fields, refuse a coefficient, and are registered."""
+"""What the stencil ops share: how they take fields, refuse a coefficient, and skip torch's dispatcher."""
 
 import torch
 from torch import Tensor
 
 from picp_fast.ops import dispatch
+
+_PLAIN = Tensor, torch.nn.Parameter
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
+
+
+def unobserved(*values: Tensor | float | None, constant: bool = False) -> bool:
+    """Whether any tensors among these are plain ones, and no compiler, tracer or mode watches the call.
+
+    To be `constant` too, none may need a gradient.
+    """
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._is_tracing()
+    ):
+        return False
+    constant = constant and torch.is_grad_enabled()
+    for t in values:
+        if t is None or isinstance(t, (float, int)):
+            continue
+        if type(t) not in _PLAIN or (constant and t.requires_grad) or t.is_neg() or _is_batched(t):
+            return False
+    return True
+
+
+def direct(*values: Tensor | float | None) -> bool:
+    """Whether a kernel may run outside its registered op, which takes longer than a small field does."""
+    return unobserved(*values, constant=True)
+
+
+def capturing(x: Tensor) -> bool:
+    """Whether work on `x` is being recorded in a CUDA graph."""
+    return x.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
 
 
 def packed(fields: Tensor) -> Tensor:
@@ -13,12 +47,7 @@ def packed(fields: Tensor) -> Tensor:
 
 def positive(name: str, k: Tensor) -> Tensor:
     """`k`, if it is positive and finite. If not, this raises, or where nothing can, puts NaN there."""
-    if (
-        torch.compiler.is_compiling()
-        or dispatch.transforms_active()
-        or k.is_meta
-        or (k.is_cuda and torch.cuda.is_current_stream_capturing())
-    ):
+    if torch.compiler.is_compiling() or dispatch.transforms_active() or k.is_meta or capturing(k):
         return k.where(_is_valid(k), torch.nan)
     require_positive(name, k)
     return k
@@ -27,8 +56,8 @@ def positive(name: str, k: Tensor) -> Tensor:
 def require_positive(name: str, k: Tensor) -> None:
     if not k.numel():
         return
-    least, most = torch.aminmax(k.detach())
-    if least.item() > 0 and most.item() < torch.inf:
+    least, most = torch.stack(torch.aminmax(k.detach())).tolist()  # a GPU is waited for once
+    if least > 0 and most < torch.inf:
         return
     first = torch.unravel_index(_is_valid(k).flatten().byte().argmin(), k.shape)
     field, _, *point = map(int, first)

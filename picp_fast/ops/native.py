@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
+_NO_TENSORS = {type(None), bool, int, float, tuple, list}  # asking whether one is a Tensor is slow
 _FROM_ENVIRONMENT = os.getenv("PICP_INSTRUCTION_SET")
 _forced = ContextVar("instruction_set", default=_FROM_ENVIRONMENT)
 
@@ -41,12 +42,17 @@ def instruction_set(name: str) -> Iterator[None]:
 def call(kernel: str, *arguments: object) -> Any:
     """Run a C++ kernel on torch's threads. Tensors must be contiguous.
 
-    Call this only from inside a registered op: elsewhere a tensor may carry a lazy sign, which DLPack drops.
+    Call this from a registered op, or after `fields.direct`: DLPack drops a tensor's lazy sign.
     """
-    function = getattr(_load(current_instruction_set()), kernel)
-    return function(
-        *[to_dlpack(a) if isinstance(a, Tensor) else a for a in arguments], torch.get_num_threads()
-    )
+    values = [a if type(a) in _NO_TENSORS or not isinstance(a, Tensor) else to_dlpack(a) for a in arguments]
+    return getattr(_load(current_instruction_set()), kernel)(*values, torch.get_num_threads())
+
+
+def exported(value: Any) -> Any:
+    """An argument for `call` that has tensors within its lists and tuples. It serves one call only."""
+    if isinstance(value, (tuple, list)):
+        return [item if isinstance(item, (float, int, str)) else exported(item) for item in value]
+    return to_dlpack(value) if isinstance(value, Tensor) else value
 
 
 @cache
@@ -55,6 +61,7 @@ def pool() -> ModuleType:
     return _load(_checked(_FROM_ENVIRONMENT or instruction_sets()[-1]))
 
 
+@cache
 def _checked(name: str) -> str:
     if name not in instruction_sets():
         raise ValueError(

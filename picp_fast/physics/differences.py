@@ -3,7 +3,7 @@
 import math
 import operator
 from dataclasses import KW_ONLY, dataclass
-from functools import cache
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -67,13 +67,13 @@ class FiniteDifferences:
                 )
             period = line.intervals if wraps else None
             tables = _constant(line.points, period, times, operator.index(self.order), u.dtype, u.device)
-            u = banded.multiply(banded.Banded(*tables).scaled(line.spacing**-times), u, 2 + axis)
+            u = banded.multiply(banded.Banded(*tables), u, 2 + axis, line.spacing**-times)
         return u
 
     def laplacian(self, u: Tensor) -> Tensor:
         total = self(u, "xx")
         for name in AXES[1 : u.ndim - 2]:
-            total = total + self(u, 2 * name)
+            total += self(u, 2 * name)
         return total
 
 
@@ -85,7 +85,7 @@ def _constant(*arguments: object) -> tuple[Tensor, ...]:
 _constant._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-@cache  # never evicted, since a CUDA graph may hold the tables' addresses
+@lru_cache(maxsize=64)
 def _matrix(
     points: int,
     period: int | None,

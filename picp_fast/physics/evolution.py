@@ -1,19 +1,22 @@
 """Equations in time. The solution's channels are snapshots, and the residual holds between them."""
 
 from dataclasses import KW_ONLY, dataclass, field
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
-from picp_fast.ops.fields import positive
+from picp_fast.ops import steady
+from picp_fast.ops.dispatch import transforms_active
+from picp_fast.ops.fields import capturing, positive, unobserved
 from picp_fast.ops.layer import without_autocast
+from picp_fast.ops.steady import Volumes, as_tensor
 from picp_fast.physics.boundaries import Boundary, Periodic, checked_boundary, conditions
 from picp_fast.physics.differences import FiniteDifferences
-from picp_fast.physics.diffusion import Diffusion
+from picp_fast.physics.domain import Domain
 from picp_fast.physics.fields import (
     Channel,
     Field,
-    as_tensor,
     checked_count,
     checked_field,
     checked_solution,
@@ -70,7 +73,7 @@ class Evolution:
         with without_autocast(u):
             decay, late = self._decay(viscosity, u)
             return accelerate(
-                lambda e: march(self.time_step * self(x, u + e), decay, late), u.new_zeros(u.shape), cycles
+                lambda e: march(self.time_step * self(x, u if e is None else u + e), decay, late), cycles
             )
 
     def _solution(self, u: Tensor) -> Tensor:
@@ -82,12 +85,12 @@ class Evolution:
         raise NotImplementedError
 
     def _fields(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor | float, Tensor | float]:
-        """All snapshots from the initial one on, the viscosity and the forcing."""
+        """The initial snapshot, the viscosity and the forcing."""
         snapshot = u[:, :1]
         initial = as_tensor(evaluate("initial", self.initial, x, snapshot), snapshot)
         viscosity = evaluate("viscosity", self.viscosity, x, snapshot)
         viscosity = positive("viscosity", viscosity) if isinstance(viscosity, Tensor) else viscosity
-        return torch.cat([initial, u], 1), viscosity, evaluate("forcing", self.forcing, x, snapshot)
+        return initial, viscosity, evaluate("forcing", self.forcing, x, snapshot)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -106,31 +109,40 @@ class Burgers(Evolution):
 
     boundary: Boundary = field(default_factory=Periodic)
     layout: Layout = "cell"
+    _domain: Domain = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "boundary", checked_boundary(self.boundary))
-        checked_layout(self.layout)
+        object.__setattr__(self, "_domain", Domain(self.boundary, checked_layout(self.layout), self.extent))
 
     def __call__(self, x: Tensor, u: Tensor) -> Tensor:
         u = self._solution(u)
-        snapshots, viscosity, forcing = self._fields(x, u)
-        before, periodic = snapshots[:, :-1], isinstance(conditions(self.boundary, 1)[0], Periodic)
+        initial, viscosity, forcing = self._fields(x, u)
+        before, periodic = (
+            torch.cat([initial, u[:, :-1]], 1),
+            isinstance(conditions(self.boundary, 1)[0], Periodic),
+        )
         derivative = FiniteDifferences(layout=self.layout, extent=self.extent, periodic=periodic)
-        source = forcing - derivative((before**2 + u**2) / 4, "x") - (u - before) / self.time_step
+        source = derivative(torch.addcmul(u * u, before, before), "x")
+        source = forcing - (source / 4).add_(u - before, alpha=1 / self.time_step)
 
         # The rest is steady diffusion of the step's mean, walls included, with the steps as more fields.
-        system, _ = self._viscous(viscosity)._system(x, u[:, :1])
-        system = system.map(lambda values: values.repeat_interleave(u.shape[1], 0))
-        shape = -1, 1, u.shape[2]
-        return system.residual(((before + u) / 2).reshape(shape), source.reshape(shape)).view(u.shape)
+        def for_each_step(values: Tensor) -> Tensor:
+            return values[:, None].expand(-1, u.shape[1], -1, -1).flatten(0, 1)
+
+        system, shape = self._viscous(x, u, viscosity).map(for_each_step), (-1, 1, u.shape[2])
+        return steady.residual(system, before.lerp(u, 0.5).reshape(shape), source.reshape(shape)).view(
+            u.shape
+        )
 
     def prescribed(self, x: Tensor, u: Tensor) -> Tensor:
         """A bool tensor of the grid's shape: true at the nodes that lie on a Dirichlet wall."""
-        return self._viscous(self.viscosity).prescribed(x, self._solution(u)[:, :1])
+        return self._viscous(x, self._solution(u), 1.0).volumes()[0, 0] == 0
 
-    def _viscous(self, viscosity: Field) -> Diffusion:
-        return Diffusion(viscosity, 0.0, self.boundary, layout=self.layout, extent=self.extent)
+    def _viscous(self, x: Tensor, u: Tensor, viscosity: Tensor | float) -> Volumes:
+        lines, walls, uniform, stencil = self._domain.on_grid(x, snapshot := u[:, :1])
+        return Volumes(lines, walls, uniform, as_tensor(viscosity, snapshot), False, True, stencil)
 
     def _solution(self, u: Tensor) -> Tensor:
         return checked_solution("u", u, "snapshots", (1,))
@@ -158,25 +170,22 @@ class Vorticity(Evolution):
         u = self._solution(u)
         if not len(u):  # which the FFT refuses
             return u.clone()
-        snapshots, viscosity, forcing = self._fields(x, u)
-        grid, spectra = u.shape[2:], torch.fft.rfft2(snapshots)
-        waves = Waves(grid, self.extent, u)
+        initial, viscosity, forcing = self._fields(x, u)
+        snapshots, grid, waves = torch.cat([initial, u], 1), u.shape[2:], _waves(self.extent, u)
+        spectra = torch.fft.rfft2(snapshots)
         laplacian = torch.fft.irfft2(-waves.squared * spectra, grid)
         rate = viscosity * laplacian - waves.advection(spectra)
 
-        _, late = self._decay(viscosity, u, waves)
+        _, late = self._decay(viscosity, u)
         mean_rate = rate[:, :-1] + torch.fft.irfft2(late * torch.fft.rfft2(rate.diff(dim=1)), grid)
         return forcing + mean_rate - snapshots.diff(dim=1) / self.time_step
 
     def _solution(self, u: Tensor) -> Tensor:
         return checked_solution("u", u, "snapshots", (2,))
 
-    def _decay(
-        self, viscosity: Tensor | float, u: Tensor, waves: "Waves | None" = None
-    ) -> tuple[Tensor, Tensor]:
-        waves = waves or Waves(u.shape[2:], self.extent, u)
+    def _decay(self, viscosity: Tensor | float, u: Tensor) -> tuple[Tensor, Tensor]:
         mean = viscosity.mean((2, 3), keepdim=True) if isinstance(viscosity, Tensor) else viscosity
-        decay = mean * self.time_step * waves.squared
+        decay = mean * self.time_step * _waves(self.extent, u).squared
         safe = decay.clamp_min(0.1)  # below, the two terms cancel, and their series takes over
         late = torch.where(decay > 0.1, -1 / torch.expm1(-safe) - 1 / safe, 0.5 + decay / 12 - decay**3 / 720)
         return decay, late
@@ -203,3 +212,15 @@ class Waves:
         """v · grad ω at the points, from the spectra of ω."""
         vx, slope_x, vy, slope_y = (torch.fft.irfft2(spectra * factor, self.grid) for factor in self._factors)
         return torch.addcmul(vx * slope_x, vy, slope_y)
+
+
+def _waves(extent: Extent, u: Tensor) -> Waves:
+    if not unobserved(u) or capturing(u) or transforms_active():
+        return Waves(u.shape[2:], extent, u)
+    return _kept_waves(u.shape[2:], extent, u.dtype, u.device)
+
+
+@lru_cache(maxsize=8)
+def _kept_waves(grid: torch.Size, extent: Extent, dtype: torch.dtype, device: torch.device) -> Waves:
+    with torch.inference_mode(False):  # a later call may train
+        return Waves(grid, extent, torch.empty(0, dtype=dtype, device=device))

@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from picp_fast.ops.steady import Values
+
 
 @dataclass(frozen=True)
 class Channel:
@@ -84,36 +86,37 @@ def checked_solution(
 
 
 def evaluate(
-    name: str, field: VectorField, x: Tensor, u: Tensor, wall: tuple[int, int] | None = None
+    name: str, field: Field, x: Tensor, u: Tensor, wall: tuple[int, int] | None = None
 ) -> Tensor | float:
     """A field argument's values for the input `x`: a number, or a tensor of the shape and type of `u`.
 
     With a `wall`, (dim, index), the tensor is only that layer of `u`.
     """
-    if isinstance(field, float | int):
+    if isinstance(field, (float, int)):
         return field
+    if isinstance(field, Channel):
+        return _channel(name, field, x, u, wall)
     if isinstance(field, Tensor):
         # An equation has no `.to()`, so the tensors that it holds follow the solution to its device.
         return _on_grid(name, field.to(u.device) if field.is_cpu else field, u, wall)
-    if isinstance(field, Channel):
-        return _channel(name, field, x, u, wall)
-    if callable(field):
-        return _on_grid(name, field(x), u, wall)
+    return _on_grid(name, field(x), u, wall)
 
+
+def evaluate_vector(
+    name: str, field: VectorField, x: Tensor, u: Tensor, wall: tuple[int, int] | None = None
+) -> Values:
+    """Likewise, but a sequence gives the values of each component."""
+    if not isinstance(field, Sequence):
+        return evaluate(name, field, x, u, wall)
     if len(field) != u.shape[1]:
         raise ValueError(f"{name} has {len(field)} component(s), but the solution has {u.shape[1]}")
-    scalar = u[:, :1]
-    layer = scalar if wall is None else scalar.narrow(*wall, 1)
-    components = [evaluate(name, component, x, scalar, wall) for component in field]
-    if not any(isinstance(component, Tensor) for component in components):
-        layer = layer[:1]  # one field serves the batch
-    return torch.cat([as_tensor(component, layer) for component in components], 1).expand(
-        len(u), *[-1] * (u.ndim - 1)
-    )
+    scalar = u if is_uniform(field) else u[:, :1]
+    values = tuple([evaluate(name, component, x, scalar, wall) for component in field])
+    return values if len(values) > 1 else values[0]
 
 
-def as_tensor(values: Tensor | float, u: Tensor) -> Tensor:
-    return values if isinstance(values, Tensor) else u.new_full(u.shape[1:], values).expand(u.shape)
+def is_uniform(field: VectorField) -> bool:
+    return isinstance(field, float) or (isinstance(field, tuple) and all(map(is_uniform, field)))
 
 
 def _channel(name: str, field: Channel, x: Tensor, u: Tensor, wall: tuple[int, int] | None) -> Tensor:

@@ -2,8 +2,9 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, TypeAlias
 
+from picp_fast.ops.steady import Line
 from picp_fast.physics.fields import finite_number
 
 Layout: TypeAlias = Literal["cell", "node", "node-open"]
@@ -11,20 +12,6 @@ Extent: TypeAlias = float | Sequence[float]
 
 # A layout is the gap, in spacings, from the lower wall to the first point and from the last to the upper.
 GAPS: dict[Layout, tuple[float, float]] = {"cell": (0.5, 0.5), "node": (0.0, 0.0), "node-open": (0.0, 1.0)}
-
-
-class Line(NamedTuple):
-    """The points along one axis. Gaps are in spacings."""
-
-    points: int
-    spacing: float
-    lower_gap: float
-    upper_gap: float
-
-    @property
-    def intervals(self) -> int:
-        """How many spacings make up the axis."""
-        return self.points if self.upper_gap else self.points - 1
 
 
 def checked_layout(layout: Layout) -> Layout:

@@ -19,14 +19,15 @@ def march(defects: Tensor, decay: Tensor, late: Tensor | float) -> Tensor:
     return torch.fft.irfftn(spectra, defects.shape[2:], dim=axes)
 
 
-def accelerate(correction: Callable[[Tensor], Tensor], zero: Tensor, cycles: int) -> Tensor:
+def accelerate(correction: Callable[[Tensor | None], Tensor], cycles: int) -> Tensor:
     """About the e whose `correction` is zero, by Anderson's method, for each field on its own.
 
     Adding corrections one after another diverges once advection matters. So each cycle starts from the
-    combination of all earlier guesses whose combined correction is least.
+    combination of all earlier guesses whose combined correction is least. The first guess, None, is zero.
     """
-    guess, targets, corrections = zero, [], []
-    for _ in range(cycles):
+    guess = correction(None)
+    targets, corrections = [guess.flatten(1)], [guess.flatten(1)]
+    for _ in range(1, cycles):
         corrections.append(correction(guess).flatten(1))
         targets.append(guess.flatten(1) + corrections[-1])
         history = torch.stack(corrections, 1).double()
@@ -34,6 +35,6 @@ def accelerate(correction: Callable[[Tensor], Tensor], zero: Tensor, cycles: int
         diagonal = gram.diagonal(0, 1, 2)
         diagonal.mul_(1 + 1e-6).add_(1e-200)  # corrections may be parallel, or zero
         weights = torch.linalg.solve_ex(gram, torch.ones_like(diagonal)).result
-        weights = (weights / weights.sum(1, keepdim=True)).to(zero.dtype)
-        guess = (weights[:, None] @ torch.stack(targets, 1)).view(zero.shape)
+        weights = (weights / weights.sum(1, keepdim=True)).to(guess.dtype)
+        guess = (weights[:, None] @ torch.stack(targets, 1)).view(guess.shape)
     return guess

@@ -42,10 +42,11 @@ def test_second_derivatives_strides_and_an_empty_batch(device):
     assert product(scattered(5, 4), torch.ones(0, 4, device=device), 1).shape == (0, 5)
 
 
-@pytest.mark.parametrize("dim", [1, 2])
+@pytest.mark.parametrize("dim", [0, 1, 2])
 def test_threads(set_threads, dim):
     set_threads(3)
-    x, dense = torch.randn(7, 131, 131), scattered(70, 131)
+    x = torch.randn(7, 131, 131)
+    dense = scattered(70, x.shape[dim])
     for name in pf.ops.instruction_sets():
         with pf.ops.instruction_set(name):
             assert relative_error(product(dense, x, dim), product(dense, x.double(), dim)) < 1e-6

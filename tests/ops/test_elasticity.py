@@ -128,3 +128,12 @@ def test_offsets_past_32_bits():
     u, modulus, _ = (t.cuda() for t in operands(1, (64, 64, 64)))
     many = residual(u.expand(2740, -1, -1, -1, -1), modulus.expand(2740, -1, -1, -1, -1))
     assert torch.equal(many[-1:], residual(u, modulus))
+
+
+def test_many_threads_cut_a_field_into_strips(set_threads):
+    fields = operands(1, (9, 45, 300))
+    set_threads(1)
+    alone = residual(*fields)
+    set_threads(16)
+    assert torch.equal(residual(*fields), alone)
+    assert relative_error(alone, in_float64(residual, *fields)) < 1e-6

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from picp_fast.ops import dispatch, memory
 from picp_fast.ops.banded import reference
+from picp_fast.ops.fields import capturing, direct
 
 
 class Banded(NamedTuple):
@@ -20,10 +21,9 @@ class Banded(NamedTuple):
     transposed_columns: Tensor
     transposed_weights: Tensor
 
-    def scaled(self, factor: float) -> "Banded":
-        return Banded(
-            self.columns, factor * self.weights, self.transposed_columns, factor * self.transposed_weights
-        )
+
+# A CUDA graph keeps the addresses of tables, so they must outlive the cache that they came from.
+_in_graphs: dict[int, Banded] = {}
 
 
 def from_entries(
@@ -54,42 +54,46 @@ def _tables(matrix: Any, dtype: torch.dtype, device: torch.device) -> tuple[Tens
         )
 
 
-def multiply(matrix: Banded, x: Tensor, dim: int) -> Tensor:
-    """`dim` is not negative, and the tables have the type and the device of `x`."""
+def multiply(matrix: Banded, x: Tensor, dim: int, scale: float = 1.0) -> Tensor:
+    """The product times `scale`. `dim` is not negative, and the tables have the type and device of `x`."""
     backend = dispatch.choose(x)
+    if capturing(x):
+        _in_graphs[id(matrix.columns)] = matrix
     if backend == "reference":
-        return reference.multiply(x, dim, *matrix[:2])
-    return _MULTIPLY(x, dim, *matrix, backend)
+        return scale * reference.multiply(x, dim, *matrix[:2])
+    return (_run if direct(x) else _MULTIPLY)(x, dim, scale, *matrix, backend)
 
 
 def _shape(x: Tensor, dim: int, columns: Tensor) -> tuple[int, ...]:
     return (*x.shape[:dim], columns.shape[1], *x.shape[dim + 1 :])
 
 
-def _run(x: Tensor, dim: int, columns: Tensor, weights: Tensor, *rest: Any) -> Tensor:
+def _run(x: Tensor, dim: int, scale: float, columns: Tensor, weights: Tensor, *rest: Any) -> Tensor:
     out = memory.empty(_shape(x, dim, columns), x)
     outer, inner = math.prod(x.shape[:dim]), math.prod(x.shape[dim + 1 :])
     dispatch.implementation("banded", rest[-1], x).multiply(
         x.contiguous().view(outer, x.shape[dim], inner),
         columns,
         weights,
+        scale,
         out.view(outer, out.shape[dim], inner),
     )
     return out
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, ctx.dim, *tables, ctx.backend = inputs
+    _, ctx.dim, ctx.scale, *tables, ctx.backend = inputs
     ctx.save_for_backward(*tables[2:], *tables[:2])
 
 
 def _backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-    return _MULTIPLY(cotangent, ctx.dim, *ctx.saved_tensors, ctx.backend), *[None] * 6
+    return _MULTIPLY(cotangent, ctx.dim, ctx.scale, *ctx.saved_tensors, ctx.backend), *[None] * 7
 
 
 _MULTIPLY = dispatch.define(
-    f"banded(Tensor x, int dim, Tensor {', Tensor '.join(Banded._fields)}, str backend) -> Tensor",
+    f"banded(Tensor x, int dim, float scale, Tensor {', Tensor '.join(Banded._fields)}, str backend)"
+    " -> Tensor",
     _run,
-    lambda x, dim, columns, *_: x.new_empty(_shape(x, dim, columns)),
+    lambda x, dim, scale, columns, *_: x.new_empty(_shape(x, dim, columns)),
 )
 torch.library.register_autograd(_MULTIPLY, _backward, setup_context=_save, lib=dispatch.LIBRARY)

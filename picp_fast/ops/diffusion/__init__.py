@@ -14,7 +14,7 @@ from torch import Tensor
 from picp_fast.ops import dispatch, memory
 from picp_fast.ops.diffusion import reference
 from picp_fast.ops.diffusion.stencil import pins
-from picp_fast.ops.fields import packed, positive, require_positive
+from picp_fast.ops.fields import direct, packed, positive, require_positive
 
 
 def residual(
@@ -23,7 +23,8 @@ def residual(
     """Without `check`, k is taken on trust, and a GPU is not waited for."""
     backend = dispatch.choose(u)
     if backend != "reference":
-        return _RESIDUAL(u, k, *_split(source), stencil, harmonic, backend, check)
+        run = _run_residual if direct(u, k, source) else _RESIDUAL
+        return run(u, k, *_split(source), stencil, harmonic, backend, check)
     return reference.residual(u, positive("coefficient", k) if check else k, source, stencil, harmonic)
 
 
@@ -35,6 +36,7 @@ def score(
     harmonic: bool,
     truth: Tensor,
     weight: float,
+    check: bool = True,
 ) -> Tensor:
     """|truth - u| / (1 + weight · |residual|). Fused, unless it needs a gradient or the types differ."""
     backend = dispatch.choose(u)
@@ -42,8 +44,9 @@ def score(
         isinstance(t, Tensor) and t.requires_grad for t in (u, k, source, truth)
     )
     if backend == "reference" or needs_gradient or truth.dtype != u.dtype:
-        return reference.score(residual(u, k, source, stencil, harmonic), u, truth, weight)
-    return _SCORE(u, k, *_split(source), stencil, harmonic, backend, True, truth, weight)
+        return reference.score(residual(u, k, source, stencil, harmonic, check), u, truth, weight)
+    run = _run_residual if direct(u, k, source, truth) else _SCORE
+    return run(u, k, *_split(source), stencil, harmonic, backend, check, truth, weight)
 
 
 def _split(source: Tensor | float) -> tuple[Tensor | None, float]:
@@ -55,7 +58,7 @@ def _run_residual(
     k: Tensor,
     source: Tensor | None,
     uniform_source: float,
-    stencil: list[float],
+    stencil: Sequence[float],
     harmonic: bool,
     backend: str,
     check: bool,

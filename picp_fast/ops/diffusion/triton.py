@@ -9,6 +9,7 @@ from torch import Tensor
 
 from picp_fast.ops.diffusion.triton_columns import Tile, beside, face_mean, load, locate, walk, weights
 from picp_fast.ops.diffusion.triton_gradients import gather_gradients
+from picp_fast.ops.fields import capturing
 
 _RESIDUAL_TILES = {
     (1, 1): Tile(1, 8),
@@ -41,12 +42,12 @@ def residual(
 ) -> Tensor | bool:
     """A flag: whether any k is not positive and finite."""
     # Reading the flag waits for the kernel, which a graph capture forbids.
-    capturing = u.is_cuda and torch.cuda.is_current_stream_capturing()
-    fault = u.new_empty((), dtype=torch.int32) if capturing else u.new_zeros((), dtype=torch.int32)
+    captured = capturing(u)
+    fault = u.new_empty((), dtype=torch.int32) if captured else u.new_zeros((), dtype=torch.int32)
     strides = [0 if t is None else t.stride(0) for t in (u, k, source, truth)]
     arguments = k, source, truth, out, fault, *strides, uniform_source, weight
     walk(_residual, _RESIDUAL_TILES, stencil, u, *arguments, HARMONIC=harmonic)
-    return False if capturing else fault
+    return False if captured else fault
 
 
 def gradients(

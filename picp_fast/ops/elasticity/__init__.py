@@ -13,20 +13,30 @@ from torch import Tensor
 from picp_fast.ops import dispatch, memory
 from picp_fast.ops.elasticity import reference
 from picp_fast.ops.elasticity.element import couplings
-from picp_fast.ops.fields import packed
+from picp_fast.ops.fields import direct, packed
 
 
 def residual(u: Tensor, modulus: Tensor, load: Tensor | None, element: Sequence[float]) -> Tensor:
     backend = dispatch.choose(u)
     if backend == "reference":
         return reference.residual(u, modulus, load, element)
-    return _RESIDUAL(u, modulus, load, element, backend)
+    return (_run if direct(u, modulus, load) else _RESIDUAL)(u, modulus, load, element, backend)
 
 
-def _run(u: Tensor, modulus: Tensor, load: Tensor | None, element: list[float], backend: str) -> Tensor:
+def _run(u: Tensor, modulus: Tensor, load: Tensor | None, element: Sequence[float], backend: str) -> Tensor:
     out = memory.empty(u.shape, u)
     kernel = dispatch.implementation("elasticity", backend, u).residual
     kernel(packed(u), packed(modulus), None if load is None else packed(load), couplings(tuple(element)), out)
+    return out
+
+
+def _elements(u: Tensor) -> tuple[int, ...]:
+    return (u.shape[0], 1, *(points - 1 for points in u.shape[2:]))
+
+
+def _run_products(u: Tensor, v: Tensor, element: Sequence[float], backend: str) -> Tensor:
+    out = memory.empty(_elements(u), u)
+    dispatch.implementation("elasticity", backend, u).products(packed(u), packed(v), tuple(element), out)
     return out
 
 
@@ -39,15 +49,17 @@ def _backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
     u, modulus = ctx.saved_tensors
     needs_u, needs_modulus, needs_load = ctx.needs_input_grad[:3]
     du = d_modulus = None
+    volumes = reference.volumes(u)
+    v = cotangent / volumes
     if needs_u:  # K is symmetric
-        volumes = reference.volumes(u)
-        du = _RESIDUAL(cotangent / volumes, modulus, None, ctx.element, ctx.backend).mul_(volumes)
-    if needs_modulus:  # the residual is linear in it, so any value gives the slope
-        create_graph = torch.is_grad_enabled()
-        with torch.enable_grad():
-            leaf = modulus.detach().requires_grad_()
-            recomposed = reference.residual(u, leaf, None, ctx.element)
-        (d_modulus,) = torch.autograd.grad(recomposed, leaf, cotangent, create_graph=create_graph)
+        du = _RESIDUAL(v, modulus, None, ctx.element, ctx.backend).mul_(volumes)
+    if needs_modulus:
+        if torch.is_grad_enabled():  # create_graph
+            d_modulus = -reference.products(u, v, ctx.element)
+        else:
+            d_modulus = _PRODUCTS(u, v, ctx.element, ctx.backend).neg_()
+        if modulus.shape[2] == u.shape[2]:
+            d_modulus = reference.on_nodes(d_modulus)
     return du, d_modulus, cotangent if needs_load else None, None, None
 
 
@@ -55,5 +67,10 @@ _RESIDUAL = dispatch.define(
     "elasticity_residual(Tensor u, Tensor modulus, Tensor? load, float[] element, str backend) -> Tensor",
     _run,
     lambda u, *_: u.new_empty(u.shape),
+)
+_PRODUCTS = dispatch.define(
+    "elasticity_products(Tensor u, Tensor v, float[] element, str backend) -> Tensor",
+    _run_products,
+    lambda u, *_: u.new_empty(_elements(u)),
 )
 torch.library.register_autograd(_RESIDUAL, _backward, setup_context=_save, lib=dispatch.LIBRARY)

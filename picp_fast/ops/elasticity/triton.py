@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from picp_fast.ops import launch
+from picp_fast.ops.elasticity import reference
 
 _TILES = {2: (16, 4), 3: (16, 8)}  # by dimensions: nodes in a column, and warps
 
@@ -36,6 +37,11 @@ def residual(
         BLOCK=block,
         num_warps=warps,
     )
+
+
+def products(u: Tensor, v: Tensor, element: tuple[float, ...], out: Tensor) -> None:
+    """On a GPU, this is one matrix product."""
+    out.copy_(reference.products(u, v, element))
 
 
 @triton.jit

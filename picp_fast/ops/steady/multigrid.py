@@ -1,6 +1,7 @@
 """Geometric multigrid for any `System`, and conjugate gradients with it as the preconditioner.
 
-Cycles run in float32 on the kernels, on a whole batch, and no field's result depends on another's values.
+Cycles run in float32 on the ops, on a whole batch, and no field's result depends on another's values. This is
+what a GPU runs, and the specification of the C++, which takes each field by itself.
 """
 
 import math
@@ -10,11 +11,44 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from picp_fast.ops import backend
-from picp_fast.physics.system import System
-from picp_fast.physics.transfers import Transfer, coarser, transfer
+from picp_fast.ops.dispatch import backend
+from picp_fast.ops.layer import without_autocast
+from picp_fast.ops.steady.system import System
+from picp_fast.ops.steady.transfers import Transfer, coarsened, transfer
 
 _REDUCTION = 1e-4  # of the residual, that one pass in float32 is asked for
+
+
+class Goal(NamedTuple):
+    """With no `tolerance`, take so many `cycles`. With one, which needs float64, take at most so many."""
+
+    cycles: int
+    tolerance: float = 0.0  # on the residual's norm, relative to that at the start
+    against_zero: bool = False  # or rather to the residual of zero, unless that vanishes
+    anchored: bool = False  # as for `Multigrid`
+
+
+class Failure(NamedTuple):
+    field: int
+    cycles: int
+    residual: float  # relative
+
+
+def correct(system: System, u: Tensor, source: Tensor | float, goal: Goal) -> tuple[Tensor, Failure | None]:
+    """What to add to `u` to come near the solution, and the first field that misses the tolerance."""
+    start, failure = system.constrained(u), None
+    with backend("reference") if u.dtype == torch.float64 else nullcontext():  # whichever is forced
+        r = system.balance(start, source)
+        of_zero = system.balance(system.constrained(torch.zeros_like(u)), source) if goal.against_zero else r
+    # Inference mode skips autograd's dispatch, which takes longer than the kernels on the coarse grids.
+    with torch.inference_mode(), without_autocast(u):
+        multigrid = Multigrid(system, u.shape[1], goal.anchored, rough=not goal.tolerance)
+        if goal.tolerance:
+            size = multigrid.norm(of_zero)
+            e, failure = multigrid.solve(r, size.where(size > 0, multigrid.norm(r)), goal)
+        else:
+            e, _ = multigrid.iterate(r, goal.cycles)
+    return start.sub_(u).add_(e), failure
 
 
 class _Level(NamedTuple):
@@ -39,18 +73,14 @@ class Multigrid:
         self._absorption = _absorption(system) if anchored and system.floats else None
 
         self._levels: list[_Level] = []
-        while channels * math.prod(line.points for line in system.lines) > system.direct_unknowns:
-            coarse = system.coarse(coarser(system.lines))
+        for lines in coarsened(system.lines, channels, system.direct_unknowns)[1:]:
             inverse_bound = system.bound().reciprocal_().masked_fill_(system.volumes() == 0, 0)
-            self._levels.append(_Level(system, inverse_bound, transfer(system, coarse)))
-            system = coarse
+            maps = transfer(system.lines, lines, system.ends(), torch.float32, system.k.device)
+            self._levels.append(_Level(system, inverse_bound, maps))
+            system = system.coarse(lines)
         with nullcontext() if rough else backend("reference"):
             self._inverse = _inverse(system if rough else system.map(Tensor.double), channels)
-
-        # Jacobi steps whose lengths are the inverse roots of a Chebyshev polynomial.
-        count, least = system.smoothing_steps, system.smoothed_from
-        cosines = [math.cos(math.pi * (step + 0.5) / count) for step in range(count)]
-        self._steps = [2 / (1 + least + (1 - least) * cosine) for cosine in cosines]
+        self._steps = system.steps()
 
     def cycle(self, r: Tensor, depth: int = 0) -> Tensor:
         """One V-cycle from zero. It is linear in `r`, symmetric and positive."""
@@ -89,28 +119,22 @@ class Multigrid:
                 r.addcmul_(change, length)
         return e.to(dtype) * unit, cycles
 
-    def solve(self, r: Tensor, size: Tensor, tolerance: float, max_cycles: int) -> Tensor:
+    def solve(self, r: Tensor, size: Tensor, goal: Goal) -> tuple[Tensor, Failure | None]:
         """The float64 e whose residual has a norm of at most tolerance · size, in each field.
 
         Rounding e to float32 alone would leave more than that, so passes in float32 correct it in turn.
         """
-        e, left, cycles = torch.zeros_like(r), r, 0
-        while not (done := (norm := self.norm(left)) <= tolerance * size).all():
-            if cycles >= max_cycles or not norm.isfinite().all():
-                field = int(done.byte().argmin())
-                advice = "Raise max_cycles or the tolerance"
-                if self._system.floats:
-                    advice = "No wall holds the solution, so one exists only if sources and fluxes balance"
-                raise RuntimeError(
-                    f"the solve did not converge: after {cycles} cycles, field {field} of the batch has a "
-                    f"relative residual of {norm[field] / size[field]:.1e}, above {tolerance:g}. {advice}."
-                )
+        e, left, cycles, (max_cycles, tolerance, *_) = torch.zeros_like(r), r, 0, goal
+        while not (done := ((norm := self.norm(left)) <= tolerance * size) & norm.isfinite()).all():
+            if (hopeless := ~norm.isfinite() | ~done & (cycles >= max_cycles)).any():
+                field = int(hopeless.byte().argmax())
+                return e, Failure(field, cycles, (norm[field] / size[field]).item())
             reduction = (tolerance * size / norm / 2).clamp_min(_REDUCTION).masked_fill(done, 2).float()
             correction, taken = self.iterate(left, max_cycles - cycles, reduction)
             e, cycles = e.add_(correction), cycles + max(taken, 1)
             with backend("reference"):
                 left = self._balance(self._system, e, r)
-        return e
+        return e, None
 
     def norm(self, r: Tensor) -> Tensor:
         return self._dot(r, r).sqrt()

@@ -4,6 +4,7 @@ A coarse axis has half as many spacings, rounded up, over the same length. Its p
 fine ones, so any size coarsens, and each level is the same equation on a uniform grid.
 """
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -14,11 +15,20 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from picp_fast.ops import banded
-from picp_fast.physics.grid import Line
-from picp_fast.physics.system import Kind, System, Wall
+from picp_fast.ops.steady.system import Kind, Line, System, Wall
+
+Matrices = dict[int, banded.Banded]  # by dim
 
 
-def coarser(lines: Sequence[Line]) -> list[Line]:
+def coarsened(lines: Sequence[Line], channels: int, unknowns: int) -> list[Sequence[Line]]:
+    """The grid and its coarser ones, down to one of at most so many unknowns."""
+    grids = [lines]
+    while channels * math.prod(line.points for line in grids[-1]) > unknowns:
+        grids.append(_coarser(grids[-1]))
+    return grids
+
+
+def _coarser(lines: Sequence[Line]) -> list[Line]:
     """Only the axes of about the least spacing coarsen: a point smoother is blind along the others."""
     halved = []
     for line in lines:
@@ -37,8 +47,8 @@ def coarser(lines: Sequence[Line]) -> list[Line]:
 class Transfer(NamedTuple):
     """Linear interpolation from the coarse grid, and its adjoint under the points' volumes."""
 
-    up: dict[int, banded.Banded]  # by dim
-    down: dict[int, banded.Banded]
+    up: Matrices
+    down: Matrices
 
     # The last axis is the slowest for a kernel, so it is taken where the field is smallest.
     def prolong(self, field: Tensor) -> Tensor:
@@ -52,23 +62,35 @@ class Transfer(NamedTuple):
         return field
 
 
-def transfer(fine: System, coarse: System) -> Transfer:
+def transfer(
+    fine: Sequence[Line],
+    coarse: Sequence[Line],
+    ends: Sequence[tuple[Kind, float]],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Transfer:
+    """`ends` has each wall's kind and share."""
     result = Transfer({}, {})
-    for axis, (line, half) in enumerate(zip(fine.lines, coarse.lines, strict=True)):
+    for axis, (line, half) in enumerate(zip(fine, coarse, strict=True)):
         if line.points > half.points:
-            ends = [(wall.kind, wall.share) for wall in fine.walls[2 * axis : 2 * axis + 2]]
-            matrices = _interpolation(_unit(line), _unit(half), *ends, fine.k.dtype, fine.k.device)
+            matrices = _interpolation(_unit(line), _unit(half), *ends[2 * axis : 2 * axis + 2], dtype, device)
             result.up[2 + axis], result.down[2 + axis] = matrices
     return result
 
 
+def means(fine: Sequence[Line], coarse: Sequence[Line], dtype: torch.dtype, device: torch.device) -> Matrices:
+    """Together, these give a field's mean over each coarse volume."""
+    return {
+        dim: _overlaps(_unit(line), _unit(half), dtype, device)
+        for dim, (line, half) in enumerate(zip(fine, coarse, strict=True), start=2)
+        if line.points > half.points
+    }
+
+
 def average(field: Tensor, fine: Sequence[Line], coarse: Sequence[Line], skip: int | None = None) -> Tensor:
     """The field's mean over each coarse volume, along all dims but `skip`."""
-    for dim, (line, half) in enumerate(zip(fine, coarse, strict=True), start=2):
-        if line.points > half.points and dim != skip:
-            field = banded.multiply(
-                _overlaps(_unit(line), _unit(half), field.dtype, field.device), field, dim
-            )
+    for dim, matrix in means(fine, coarse, field.dtype, field.device).items():
+        field = field if dim == skip else banded.multiply(matrix, field, dim)
     return field
 
 
@@ -88,7 +110,7 @@ def _unit(line: Line) -> Line:
     return line._replace(spacing=1.0)  # the tables do not depend on it
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=128)
 def _interpolation(
     fine: Line,
     coarse: Line,
@@ -125,7 +147,7 @@ def _interpolation(
     )
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=128)
 def _overlaps(fine: Line, coarse: Line, dtype: torch.dtype, device: torch.device) -> banded.Banded:
     edges, coarse_edges = (
         np.r_[0, (np.arange(line.points - 1) + line.lower_gap + 0.5) / line.intervals, 1]

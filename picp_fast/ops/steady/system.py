@@ -1,19 +1,33 @@
 """A steady equation on one grid, with its fields evaluated: what residuals and multigrid both work on."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
 
 import torch
 from torch import Tensor
 
-from picp_fast.ops.fields import positive
-from picp_fast.physics.boundaries import FACES, Boundary, Dirichlet, Periodic, Robin, conditions
-from picp_fast.physics.fields import evaluate
-from picp_fast.physics.grid import Line
-
 # A "twin" is a periodic wall whose points are stored on both sides.
 Kind = Literal["dirichlet", "neumann", "robin", "periodic", "twin"]
+
+
+# A number, a tensor, or one of those for each component. `joined` turns the last into a tensor.
+Values: TypeAlias = Tensor | float | tuple[Tensor | float, ...]
+
+
+class Line(NamedTuple):
+    """The points along one axis. Gaps are in spacings."""
+
+    points: int
+    spacing: float
+    lower_gap: float
+    upper_gap: float
+
+    @property
+    def intervals(self) -> int:
+        """How many spacings make up the axis."""
+        return self.points if self.upper_gap else self.points - 1
 
 
 class Wall(NamedTuple):
@@ -24,7 +38,7 @@ class Wall(NamedTuple):
     gap: float  # to that layer, in spacings
     spacing: float
     kind: Kind
-    value: Tensor | float = 0.0
+    value: Any = 0.0  # Values
     transfer: Tensor | float = 0.0
 
     def layer(self, field: Tensor) -> Tensor:
@@ -48,25 +62,6 @@ class Wall(NamedTuple):
         return self.share * self.spacing
 
 
-def walls_of(boundary: Boundary, lines: Sequence[Line], x: Tensor, u: Tensor) -> list[Wall]:
-    walls = []
-    for index, condition in enumerate(conditions(boundary, len(lines))):
-        line, dim, end = lines[index // 2], 2 + index // 2, -(index % 2)
-        place = dim, end, line.upper_gap if end else line.lower_gap, line.spacing
-        if isinstance(condition, Periodic):
-            walls.append(Wall(*place, "periodic" if line.upper_gap else "twin"))
-            continue
-        value = evaluate(f"the value on {FACES[index]}", condition.value, x, u, (dim, end))
-        if isinstance(condition, Robin):
-            name = f"transfer on {FACES[index]}"
-            transfer = evaluate(f"the {name}", condition.transfer, x, u[:, :1], (dim, end))
-            transfer = positive(name, transfer) if isinstance(transfer, Tensor) else transfer
-            walls.append(Wall(*place, "robin", value, transfer))
-        else:
-            walls.append(Wall(*place, "dirichlet" if isinstance(condition, Dirichlet) else "neumann", value))
-    return walls
-
-
 @dataclass
 class System:
     """The residual is source - A u, per unit volume. A times the volumes is symmetric and not negative.
@@ -76,11 +71,42 @@ class System:
 
     lines: Sequence[Line]
     walls: Sequence[Wall]
+    uniform: bool  # whether the walls hold numbers only
     k: Tensor
+    check: bool  # whether to refuse a k that is not positive and finite, for which a GPU must be waited for
 
+    k_name: ClassVar[str]
     smoothing_steps: ClassVar[int]
     smoothed_from: ClassVar[float]  # the least eigenvalue of A / bound that the next grid does not resolve
     direct_unknowns: ClassVar[int]  # so few are solved for by a dense matrix
+
+    def prepared(self, u: Tensor) -> Self:
+        """The system in the form that all methods below take. The C++ kernels need no such step."""
+        if not any(isinstance(wall.value, tuple) for wall in self.walls):
+            return self
+        return replace(
+            self,
+            uniform=False,
+            walls=[wall._replace(value=joined(wall.value, wall.layer(u))) for wall in self.walls],
+        )
+
+    @classmethod
+    def steps(cls) -> list[float]:
+        """The lengths of the smoother's Jacobi steps: the inverse roots of a Chebyshev polynomial."""
+        count, least = cls.smoothing_steps, cls.smoothed_from
+        return [
+            2 / (1 + least + (1 - least) * math.cos(math.pi * (step + 0.5) / count)) for step in range(count)
+        ]
+
+    @property
+    def in_kernel(self) -> bool:
+        """Whether `interior` is the whole residual."""
+        return False
+
+    @property
+    def transposes_fast(self) -> bool:
+        """Whether `transposed` beats autograd. On nodes, a kernel that knows the walls is faster."""
+        return self.lines[0].lower_gap > 0 or not self.in_kernel
 
     def interior(self, u: Tensor, source: Tensor | float) -> Tensor:
         """A new tensor: the residual with no exchange through Robin walls or between periodic ones."""
@@ -108,6 +134,8 @@ class System:
 
     def residual(self, u: Tensor, source: Tensor | float) -> Tensor:
         """The balance, with 2k(g - u)/h² where a point should have the value g of a wall or of its twin."""
+        if self.in_kernel:
+            return self.interior(u, source)
         r, pinning = self.balance(u, source), [wall for wall in self.walls if wall.pins]
 
         def pull(wall: Wall, value: Tensor | float) -> None:
@@ -121,6 +149,36 @@ class System:
             pull(wall, wall.value)
         return r
 
+    def transposed(
+        self, cotangent: Tensor, residual: Callable[[Self, Tensor], Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """The gradients of the residual by u and by the source. `residual` applies a system, with no source.
+
+        With its pins and twins set free, A is its own transpose but for the volumes.
+        """
+        pinning, free = [wall for wall in self.walls if wall.pins], self.freed()
+        uneven = [wall for wall in free.walls if wall.share != 1]
+        if not uneven:
+            return residual(free, cotangent), cotangent
+        c = cotangent.clone(memory_format=torch.contiguous_format)
+        for wall in pinning:
+            wall.layer(c).zero_()
+        pulls = [
+            (wall, wall.layer(self.k) * wall.layer(cotangent if wall.pins else c))
+            for wall in pinning + self.twins()
+        ]
+        v = self.fold(c).clone()
+        for wall in uneven:
+            wall.layer(v).div_(wall.share)
+        du = residual(free, v)
+        for wall in uneven:
+            wall.layer(du).mul_(wall.share)
+        for wall, pull in pulls:
+            wall.layer(du).sub_(pull, alpha=2 / wall.spacing**2)
+            if not wall.pins:
+                wall.opposite(du).add_(pull, alpha=2 / wall.spacing**2)
+        return du, c
+
     def bound(self) -> Tensor:
         """A diagonal D with A ≤ D, so that the eigenvalues of A / D lie between 0 and 1."""
         bound = self.interior_bound()
@@ -128,6 +186,10 @@ class System:
             if (conductance := self.conductance(wall)) is not None:
                 wall.layer(bound).add_(conductance, alpha=2 if wall.kind == "periodic" else 1)
         return self.fold(bound)
+
+    def ends(self) -> tuple[tuple[Kind, float], ...]:
+        """What multigrid's transfers need to know of the walls."""
+        return tuple([(wall.kind, wall.share) for wall in self.walls])
 
     def twins(self) -> list[Wall]:
         return [wall for wall in self.walls if wall.kind == "twin"]
@@ -168,7 +230,26 @@ class System:
 
     def homogeneous(self) -> Self:
         """The system that a correction solves: each wall's value is zero."""
-        return replace(self, walls=[wall._replace(value=0.0) for wall in self.walls])
+        return self.with_walls([wall._replace(value=0.0) for wall in self.walls])
+
+    def freed(self) -> Self:
+        """The homogeneous system with no flux through the walls that pin or are twins."""
+        kinds: list[Kind] = [
+            "neumann" if wall.pins or wall.kind == "twin" else wall.kind for wall in self.walls
+        ]
+        return self.with_walls(
+            [Wall(*w[:4], kind, 0.0, w.transfer) for w, kind in zip(self.walls, kinds, strict=True)]
+        )
+
+    def with_walls(self, walls: Sequence[Wall]) -> Self:
+        """Another system on the same k, which is not checked again."""
+        return replace(self, walls=walls, check=False)
+
+    def tensors(self) -> list[Tensor]:
+        if self.uniform:
+            return [self.k]
+        values = [value for wall in self.walls for value in (*components(wall.value), wall.transfer)]
+        return [self.k, *(value for value in values if not isinstance(value, float))]
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Self:
         """The system with `function` applied to each of its tensors."""
@@ -180,3 +261,19 @@ class System:
             wall._replace(value=mapped(wall.value), transfer=mapped(wall.transfer)) for wall in self.walls
         ]
         return replace(self, walls=walls, k=function(self.k))
+
+
+def components(values: Values) -> tuple[Tensor | float, ...]:
+    return values if isinstance(values, tuple) else (values,)
+
+
+def as_tensor(values: Tensor | float, u: Tensor) -> Tensor:
+    return values if isinstance(values, Tensor) else u.new_full(u.shape[1:], values).expand(u.shape)
+
+
+def joined(values: Values, u: Tensor) -> Tensor | float:
+    if not isinstance(values, tuple):
+        return values
+    varies = any(isinstance(component, Tensor) for component in values)
+    scalar = u[:, :1] if varies else u[:1, :1]  # one field then serves the batch
+    return torch.cat([as_tensor(component, scalar) for component in values], 1).expand(u.shape)

@@ -1,0 +1,33 @@
+// Conjugate gradients with a V-cycle as the preconditioner. Each field runs from start to end by itself, in cache if
+// it fits.
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "cycle.h"
+
+namespace picp::multigrid {
+
+// As picp_fast/ops/steady/multigrid.py describes them.
+struct Goal {
+  Index cycles;
+  double tolerance;
+  bool against_zero, anchored;
+};
+struct Failure {
+  Index field, cycles;
+  double residual;
+};
+
+template <class T>
+Index workspace_bytes(const Plan& plan, Index batch, int threads);
+
+// Writes the correction of each field of u, up to the first field that fails. `poll` runs on the calling thread
+// before each cycle, and may throw.
+template <class T>
+std::optional<Failure> correct(const Plan& plan, const System<T>& system, Fields<T> u, const Sources<T>& source,
+                               const Goal& goal, T* out, std::byte* workspace, const std::function<void()>& poll,
+                               int threads);
+
+}  // namespace picp::multigrid

@@ -1,0 +1,67 @@
+"""An equation's boundary, layout and extent, put on the grid of a solution."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from picp_fast.ops.fields import positive
+from picp_fast.ops.steady import Line, Wall, stencil_of
+from picp_fast.physics.boundaries import FACES, Boundary, Condition, Dirichlet, Periodic, Robin, conditions
+from picp_fast.physics.fields import evaluate, evaluate_vector, is_uniform
+from picp_fast.physics.grid import Extent, Layout, lines
+
+_MOST_FRAMES = 64
+
+
+class Frame(NamedTuple):
+    lines: tuple[Line, ...]
+    walls: list[Wall]
+    uniform: bool  # whether they hold numbers only
+    stencil: Sequence[float]  # diffusion's, which holds only the walls' uniform values
+
+
+class Domain:
+    def __init__(self, boundary: Boundary, layout: Layout, extent: Extent) -> None:
+        self._boundary, self._layout, self._extent = boundary, layout, extent
+        # By grid, with the faces that depend on x: planning takes longer than a small residual.
+        self._known: dict[Sequence[int], tuple[Frame, list[tuple[int, Condition]]]] = {}
+
+    def on_grid(self, x: Tensor, u: Tensor) -> Frame:
+        grid, compiling = u.shape[2:], torch.compiler.is_compiling()
+        if not compiling and (known := self._known.get(grid)):
+            frame, varying = known
+            if not varying:
+                return frame
+            walls = frame.walls.copy()
+            for face, condition in varying:
+                walls[face] = _wall(face, condition, frame.lines, x, u)
+            return Frame(frame.lines, walls, False, frame.stencil)
+
+        along = tuple(lines(grid, self._layout, self._extent))
+        faces = list(enumerate(conditions(self._boundary, len(grid))))
+        walls = [_wall(face, condition, along, x, u) for face, condition in faces]
+        varying = [(face, c) for face, c in faces if not all(map(is_uniform, vars(c).values()))]
+        frame = Frame(along, walls, not varying, stencil_of(along, walls))
+        if not compiling:
+            if len(self._known) >= _MOST_FRAMES:
+                self._known.clear()
+            kept = [Wall(*wall[:5]) if face in dict(varying) else wall for face, wall in enumerate(walls)]
+            self._known[grid] = frame._replace(walls=kept), varying
+        return frame
+
+
+def _wall(face: int, condition: Condition, along: Sequence[Line], x: Tensor, u: Tensor) -> Wall:
+    line, dim, end = along[face // 2], 2 + face // 2, -(face % 2)
+    place = dim, end, line.upper_gap if end else line.lower_gap, line.spacing
+    if isinstance(condition, Periodic):
+        return Wall(*place, "periodic" if line.upper_gap else "twin")
+    value = evaluate_vector(f"the value on {FACES[face]}", condition.value, x, u, (dim, end))
+    if not isinstance(condition, Robin):
+        return Wall(*place, "dirichlet" if isinstance(condition, Dirichlet) else "neumann", value)
+    name = f"transfer on {FACES[face]}"
+    transfer = evaluate(f"the {name}", condition.transfer, x, u[:, :1], (dim, end))
+    return Wall(
+        *place, "robin", value, positive(name, transfer) if isinstance(transfer, Tensor) else transfer
+    )
