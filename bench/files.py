@@ -1,4 +1,4 @@
-"""Reading fields from each format, against the format's own library and a plain read of as many bytes.
+"""Reading fields from each format, against the format's own library and a plain read of the file.
 
 python -m bench.files [--fields 16] [--grid 128 128 128] [-k TEXT]
 

@@ -52,7 +52,7 @@ class Column:
                 for part, fields in self.spans(run.start, run.stop):
                     if part is not current:
                         stack.close()
-                        current, read = part, part.opened(stack)
+                        current, read = part, stack.enter_context(part.opened())
                     yield fields.stop - fields.start, part.read(read, fields, dtype)
 
 

@@ -168,10 +168,11 @@ class _Side:
         shape = (sum(map(len, runs)), *self.shape)
         out = None
         for place, values in self._pieces(runs, dtype):
-            if values.shape == shape:
-                return values
-            out = np.empty(shape, dtype) if out is None else out
-            out[place] = values
+            if values.shape == shape:  # the only piece, which needs no copy
+                out = values
+            else:
+                out = np.empty(shape, dtype) if out is None else out
+                out[place] = values
         return np.empty(shape, dtype) if out is None else out
 
     def _pieces(self, runs: Sequence[range], dtype: np.dtype[Any]) -> Iterator[tuple[Any, Values]]:

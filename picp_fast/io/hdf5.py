@@ -50,8 +50,8 @@ class Chunked(Array):
 def arrays_in(path: Path) -> Iterator[Array]:
     with h5py.File(path) as file:
         is_matlab = path.suffix.lower() == ".mat" and file.userblock_size > 0
-        datasets = dict(_datasets(file.id, "", ()))
-        arrays = {name: _array(path, name, dataset, file, is_matlab) for name, dataset in datasets.items()}
+        datasets = _datasets(file.id, "", ())
+        arrays = {name: _array(path, name, dataset, file, is_matlab) for name, dataset in datasets}
         if "n_spatial_dims" in file.attrs and "dimensions" in file:
             yield from _the_well(file, arrays)
         else:

@@ -1,8 +1,8 @@
 """One array as fields: cut as the user asked, checked, and with its axes in a batch's order."""
 
 import math
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -62,9 +62,14 @@ class Part:
         assert self.axis is not None
         self._unpacked = store.add(self.array, self.box_of(fields), self.axis, advance)
 
-    def opened(self, stack: ExitStack) -> Read:
-        with blamed_on(self.array):
-            return self._unpacked or stack.enter_context(self.array.opened())
+    @contextmanager
+    def opened(self) -> Iterator[Read]:
+        with ExitStack() as stack:
+            with blamed_on(self.array):
+                read = self._unpacked or stack.enter_context(self.array.opened())
+            yield read
+            with blamed_on(self.array):  # closing may check a checksum
+                stack.close()
 
     def read(self, read: Read, fields: slice, dtype: np.dtype[Any]) -> Values:
         """(fields or 1, channels, *grid), in which the channels run over t, then c, then d."""

@@ -99,12 +99,15 @@ def test_files_that_matlab_itself_wrote_read_as_in_scipy():
         assert_holds(data, expected[:, None])
 
 
-def test_a_compressed_matlab_variable_is_checked(tmp_path):
-    content = bytearray((path := write(tmp_path, "compressed.MAT", x=X)).read_bytes())
+@pytest.mark.parametrize("count", [1, 7])
+def test_a_compressed_matlab_variable_is_checked(tmp_path, count):
+    content = bytearray(
+        (path := write(tmp_path, "compressed.MAT", x=X[:count, :1, :5].astype("u1"))).read_bytes()
+    )
     content[-1] ^= 1
     path.write_bytes(content)
     with pytest.raises(ValueError, match=r"compressed.MAT.*incorrect data check"):
-        pf.FieldFiles(path, outputs=False, fields=":1")
+        pf.FieldFiles(path, outputs=False, fields=":1")[0]
 
 
 def test_a_few_steps_of_a_trajectory_that_cannot_fit(tmp_path):
