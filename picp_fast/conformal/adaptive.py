@@ -13,7 +13,7 @@ from picp_fast.conformal.calibration import Scores, quantile
 from picp_fast.conformal.data import as_batch
 from picp_fast.conformal.evidence import Evidence
 from picp_fast.conformal.guarantees import Fraction, Marginal, Simultaneous
-from picp_fast.conformal.metrics import field_means
+from picp_fast.conformal.metrics import field_statistics
 from picp_fast.conformal.predictor import ConformalPredictor, Model
 from picp_fast.conformal.ranks import Rational
 from picp_fast.conformal.streaming.table import Columns
@@ -61,12 +61,13 @@ class AdaptivePredictor(ConformalPredictor):
                 "update needs a band as this predictor's `predict` returned it, and then its truth"
             )
         truth, mask = as_batch((band.prediction, y), mask).truth_for(band.prediction)
-        missed, values = (~band.covers(truth)).float(), band.outline.scores(truth)
+        values = band.outline.scores(truth)
         if isinstance(self.guarantee, Simultaneous | Fraction):
-            misses = self.guarantee.field_scores(missed, mask).T.double()
+            misses = self.guarantee.field_scores((~band.covers(truth)).float(), mask).T.double()
             misses = misses.amax(1, keepdim=True) if isinstance(self.guarantee, Simultaneous) else misses
         else:
-            misses = field_means(missed, mask)
+            points, covered, *_ = field_statistics(band, truth, mask).unbind(2)
+            misses = 1 - covered / points
 
         old = self._window.to(values.device)
         new = Scores(values if mask is None else values.masked_fill_(~mask, 0), mask)

@@ -1,11 +1,13 @@
 """Bands, and their outline before q is known."""
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from picp_fast.conformal.evidence import output_like
+from picp_fast.ops.band import bounds
 
 
 @dataclass(frozen=True)
@@ -39,18 +41,17 @@ class Outline(NamedTuple):
 
     def scores(self, truth: Tensor) -> Tensor:
         """The least q that covers each point."""
+        distance = torch.sub(truth, self.high, out=output_like(truth))
         if self.low is self.high:
-            return (truth - self.center).abs_().div_(self.scale)
-        return torch.maximum(self.low - truth, truth - self.high).div_(self.scale)
+            distance.abs_()
+        else:
+            torch.maximum(distance, torch.sub(self.low, truth, out=output_like(truth)), out=distance)
+        return distance.div_(self.scale)
 
     def band(self, q: Tensor) -> Band:
         """Rounded outward, so that a point whose score equals q is covered. q leads with the field axis."""
-        infinity = self.center.new_full((), math.inf)
-        q = q.to(self.center).nextafter(infinity).view(*q.shape, *[1] * (self.center.ndim - q.ndim))
-        # Eight roundings lie between the score that was ranked and this product, a GPU's division among them.
-        radius = q.add(q.abs(), alpha=8 * torch.finfo(q.dtype).eps) * self.scale
-        lower, upper = (self.low - radius).nextafter_(-infinity), (self.high + radius).nextafter_(infinity)
-        return Band(self.prediction, self.center, lower, upper)
+        q = q.to(self.center).view(*q.shape, *[1] * (self.center.ndim - q.ndim))
+        return Band(self.prediction, self.center, *bounds(self.low, self.high, self.scale, q))
 
 
 def within(mask: Tensor | None, region: Tensor | None, like: Tensor) -> Tensor | None:

@@ -56,7 +56,7 @@ class Form:
 
     def outline(self, evidence: Evidence) -> Outline:
         prediction, scale = evidence.prediction, self.scale(evidence)
-        if scale.numel() and not scale.min() > 0:
+        if not isinstance(self.scale, Blend) and scale.numel() and not scale.min() > 0:  # ours have a floor
             problem = "has a scale that is NaN or not positive"
             refuse_fields(~(scale > 0).expand_as(prediction), evidence.indices, problem)
         low = high = center = centered(prediction, evidence, self.beta)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from picp_fast.conformal.checks import checked_mask, refuse_fields, refuse_non_finite
+from picp_fast.ops import memory
 
 Physics = Callable[[Tensor, Tensor], Tensor]
 """(x, u) -> residual. It may also have `estimate_error(x, u)`, `prescribed(x, u)` and `score(...)`."""
@@ -71,7 +72,7 @@ class Evidence:
 
     @cached_property
     def estimate_size(self) -> Tensor:
-        return self.estimate.abs()
+        return absolute(self.estimate)
 
     @cached_property
     def mean_estimate(self) -> Tensor:
@@ -87,9 +88,12 @@ class Evidence:
         elif (sigma := self.spread) is None:
             raise ValueError("σ needs a model that is a pf.Ensemble or a pf.MCDropout, or a `sigma`")
         sigma = self._checked(sigma, "sigma", "σ")
-        refuse_fields(sigma < 0, self.indices, "has a negative σ")
+        if sigma.numel() and sigma.min() < 0:
+            refuse_fields(sigma < 0, self.indices, "has a negative σ")
         least = torch.finfo(sigma.dtype).tiny ** 0.5  # so that scores stay finite where a whole σ is zero
-        return sigma.clamp_min((_SIGMA_FLOOR * field_mean(sigma)).clamp_min_(least))
+        return torch.maximum(
+            sigma, (_SIGMA_FLOOR * field_mean(sigma)).clamp_min_(least), out=output_like(sigma)
+        )
 
     @property
     def prescribed(self) -> Tensor | None:
@@ -117,6 +121,15 @@ class Observed(NamedTuple):
     mask: Tensor | None
 
 
+def output_like(values: Tensor) -> Tensor:
+    """For `out=`. On the CPU fresh pages cost several times what an elementwise operation does."""
+    return memory.empty(values.shape, values)
+
+
+def absolute(values: Tensor) -> Tensor:
+    return torch.abs(values, out=output_like(values))
+
+
 def field_sums(values: Tensor) -> Tensor:
     """(fields, channels) in float64, with the same bits in any batch and on any number of threads.
 
@@ -142,4 +155,6 @@ def per_channel(values: Sequence[float], like: Tensor) -> Tensor:
 
 def centered(values: Tensor, evidence: Evidence, beta: Sequence[float] | None) -> Tensor:
     """values + β ê."""
-    return values if beta is None else torch.addcmul(values, evidence.estimate, per_channel(beta, values))
+    if beta is None:
+        return values
+    return torch.addcmul(values, evidence.estimate, per_channel(beta, values), out=output_like(values))

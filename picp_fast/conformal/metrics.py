@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from picp_fast.conformal.band import Band, within
+from picp_fast.conformal.band import Band
 from picp_fast.conformal.checks import refuse_no_fields
-from picp_fast.conformal.evidence import field_sums
+from picp_fast.ops.band import band_sums
 
 
 @dataclass(frozen=True)
@@ -28,51 +28,29 @@ class Metrics:
     field_width: Tensor = field(repr=False, compare=False)
 
 
+def field_statistics(band: Band, y: Tensor, mask: Tensor | None, prescribed: Tensor | None = None) -> Tensor:
+    """(fields, channels, sums): all that the metrics need of a batch."""
+    interior = None if prescribed is None else ~prescribed
+    return band_sums(band.lower, band.upper, band.prediction, y, mask, interior)
+
+
 def metrics_of(statistics: Sequence[Tensor], alpha: float, calibration_fields: float = math.inf) -> Metrics:
     """From the `field_statistics` of some batches."""
     refuse_no_fields(len(statistics))
-    coverage, interior, width, variance, miss, error, size = (
+    points, covered, inner, inner_covered, *sums = (
         torch.cat([*statistics]).cpu().permute(2, 0, 1).contiguous()
     )
+    coverage, width, square, miss, error, size = (total / points for total in (covered, *sums))
     spread = coverage.mean(1).std().item() if len(coverage) > 1 else math.nan
     return Metrics(
         coverage=coverage.mean().item(),
         coverage_error=spread * math.sqrt(1 / len(coverage) + 1 / calibration_fields),
-        interior_coverage=interior.nanmean().item(),
+        interior_coverage=(inner_covered / inner).nanmean().item(),
         simultaneous_coverage=(coverage == 1).all(1).double().mean().item(),
         mean_width=width.mean().item(),
-        width_cv=((variance.mean() + width.var(correction=0)).sqrt() / width.mean()).item(),
+        width_cv=(square.mean() / width.mean() ** 2 - 1).clamp_min(0).sqrt().item(),
         interval_score=(width + 2 / alpha * miss).mean().item(),
         relative_l2=(error.sum(1) / size.sum(1)).sqrt().mean().item(),
         field_coverage=coverage,
         field_width=width,
     )
-
-
-def field_statistics(band: Band, y: Tensor, mask: Tensor | None, prescribed: Tensor | None = None) -> Tensor:
-    """(fields, channels, 7): the means of coverage, of that in the interior, of the width, of its squared
-    deviation, of the distance by which the truth was missed, of the squared error and of the squared truth.
-    """
-    miss = band.lower - y
-    miss = torch.maximum(miss, y - band.upper, out=miss)
-    covered = torch.le(miss, 0, out=torch.empty_like(miss))  # a comparison into floats is vectorised
-    interior = coverage = field_means(covered, mask)
-    if prescribed is not None:
-        interior = field_means(covered, within(mask, ~prescribed, y))
-    missed_by = field_means(miss.clamp_min_(0), mask)
-    del miss, covered
-    width = band.width
-    mean_width = field_means(width, mask)
-    unit = mean_width.to(width).view(*mean_width.shape, *[1] * (y.ndim - 2))  # so that no square underflows
-    variance = field_means(width.sub_(unit).div_(unit).square_(), mask) * mean_width**2
-    squares = [field_means(values.double().square(), mask) for values in (band.prediction - y, y)]
-    return torch.stack(
-        [coverage, interior, mean_width, variance.where(mean_width != 0, 0), missed_by, *squares], 2
-    )
-
-
-def field_means(values: Tensor, mask: Tensor | None) -> Tensor:
-    """(fields, channels), in float64, over the points in `mask`."""
-    if mask is None:
-        return field_sums(values) / values.shape[2:].numel()
-    return field_sums(values.where(mask, 0)) / field_sums(mask.to(values.dtype))

@@ -1,12 +1,13 @@
 """The scale of every built-in method: a sum of terms with weights that are not negative."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import reduce
 
 import torch
 from torch import Tensor
 
-from picp_fast.conformal.evidence import Evidence, per_channel
+from picp_fast.conformal.evidence import Evidence, absolute, output_like, per_channel
 
 Scale = Callable[[Evidence], Tensor]
 """A positive tensor that broadcasts to the prediction. No field's values may depend on another field."""
@@ -15,20 +16,25 @@ Scale = Callable[[Evidence], Tensor]
 _FACTORS: dict[str, Scale] = {
     "constant": lambda evidence: evidence.prediction.new_ones(()),
     "sigma": lambda evidence: evidence.sigma,
-    "residual": lambda evidence: evidence.residual.abs(),
+    "residual": lambda evidence: absolute(evidence.residual),
     "estimate": lambda evidence: evidence.estimate_size,
     "mean estimate": lambda evidence: evidence.mean_estimate,
 }
+_UNIFORM = "constant", "mean estimate"  # over a field
 
 
 def term(name: str, evidence: Evidence, error_map: Tensor | None) -> Tensor:
-    first, _, rest = name.partition(" * ")
-    if first == "map":
-        assert error_map is not None
-        factor = error_map.to(evidence.prediction)
-    else:
-        factor = _FACTORS[first](evidence)
-    return factor * term(rest, evidence, error_map) if rest else factor
+    return reduce(torch.mul, _factors(name, evidence, error_map))
+
+
+def _factors(name: str, evidence: Evidence, error_map: Tensor | None) -> Iterator[Tensor]:
+    """The uniform ones first."""
+    for factor in sorted(name.split(" * "), key=lambda factor: factor not in _UNIFORM):
+        if factor == "map":
+            assert error_map is not None
+            yield error_map.to(evidence.prediction)
+        else:
+            yield _FACTORS[factor](evidence)
 
 
 def is_physical(name: str) -> bool:
@@ -43,10 +49,18 @@ class Blend:
     error_map: Tensor | None = field(default=None, repr=False, compare=False)  # (channels, *grid)
 
     def __call__(self, evidence: Evidence) -> Tensor:
-        like, total = evidence.prediction, None
-        for name, weight in self.weights.items():
-            factors = term(name, evidence, self.error_map), per_channel(weight, like)
-            total = torch.mul(*factors) if total is None else torch.addcmul(total, *factors)
+        """Each term that varies over the grid takes one pass, into the same tensor."""
+        like, total, out = evidence.prediction, None, None
+        for name, weights in self.weights.items():
+            *others, last = _factors(name, evidence, self.error_map)
+            weight = reduce(torch.mul, others, per_channel(weights, like))
+            if out is None and name not in _UNIFORM:
+                out, last = output_like(like), last.expand_as(like)
+            total = (
+                torch.mul(last, weight, out=out)
+                if total is None
+                else torch.addcmul(total, last, weight, out=out)
+            )
         assert total is not None
         return total
 

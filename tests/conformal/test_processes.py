@@ -192,8 +192,8 @@ def test_an_error_on_one_rank_ends_all_with_its_message_and_the_group_lives_on(t
             f"ZeroDivisionError: {where}division by zero",
             "ValueError: all processes need the same alpha, but ranks 0 and 1 differ",
             "ValueError: all processes need the same model, but ranks 0 and 1 differ",
-            "ValueError: several processes were given the same batches, which would count twice: give each its "
-            'own part, number the fields by "index", or pass a data set',
+            "ValueError: several processes were given the same batches, which would count twice: give each "
+            'its own part, number the fields by "index", or pass a data set',
             "ValueError: the processes have fields of shape (2, 38) and (2, 39): a calibration holds for one "
             "grid only",
             "ValueError: the data hold no fields: expected at least one (an iterator can be read only once)",

@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 
 from picp_fast.files import PathLike
-from picp_fast.ops import memory
 
 MEMORY_LIMIT = 1 << 29
 
@@ -27,7 +26,6 @@ _SMALLEST_BLOCK, _LARGEST_BLOCK = 1 << 18, 1 << 25
 _ROW_OVERHEAD = 16  # bytes: what reads a block keeps a few numbers for each row
 _WORTH_SKIPPING = 1 << 14  # bytes, which take as long to read as one more call does
 _ALIGNMENT = 64
-_BYTES = torch.empty(0, dtype=torch.uint8, device="cpu")
 
 
 @dataclass(frozen=True)
@@ -91,8 +89,7 @@ class Table:
 
     def __init__(self, space: Space, share: float = 0.5, file: IO[bytes] | None = None) -> None:
         self.space, self.file, self.segments = space, file, list[Segment]()
-        # Pages cost nothing until they are written, and NumPy asks for huge ones.
-        self._held = torch.from_numpy(np.empty(1 if file else int(share * space.limit) + 1, np.uint8))
+        self._held = _bytes(0 if file else int(share * space.limit))
 
     def __len__(self) -> int:
         return sum(segment.rows for segment in self.segments)
@@ -104,13 +101,13 @@ class Table:
     def close(self) -> None:
         if self.file is not None:
             self.file.close()
-        self._held, self.segments = _BYTES, []
+        self._held, self.segments = _bytes(0), []
 
     def append(self, columns: Mapping[str, Tensor]) -> Segment:
         layout = {name: (values.dtype, tuple(values.shape[1:])) for name, values in columns.items()}
         extends, end = bool(self.segments) and self.segments[-1].layout == layout, self.end
         new = Segment(end if extends else end + -end % _ALIGNMENT, len(next(iter(columns.values()))), layout)
-        if self.file is None and new.end < len(self._held):
+        if self.file is None and new.end <= len(self._held):
             _pack(columns, new, self._held[new.offset : new.end])
         else:
             self._spill(columns, new)
@@ -134,7 +131,7 @@ class Table:
             place = place[part.start * dtype.itemsize : part.stop * dtype.itemsize]
             shape = (len(place) // dtype.itemsize,)
         if self.file is not None and pitch - len(place) > _WORTH_SKIPPING:
-            raw = memory.empty((rows.rows, len(place)), _BYTES)
+            raw = _bytes(rows.rows, len(place))
             for row, target in enumerate(raw.numpy()):
                 self._load(target.data, rows.offset + row * pitch + place.start)
         else:
@@ -144,7 +141,7 @@ class Table:
     def read_bytes(self, start: int, stop: int) -> Tensor:
         if self.file is None:
             return self._held[start:stop]
-        raw = memory.empty((stop - start,), _BYTES)
+        raw = _bytes(stop - start)
         self._load(raw.numpy().data, start)
         return raw
 
@@ -162,11 +159,11 @@ class Table:
                 except OSError:
                     file.close()
                     raise
-                self.file, self._held = file, _BYTES
+                self.file, self._held = file, _bytes(0)
             step = max(self.space.block_bytes // new.pitch, 1)
             for first in range(0, new.rows, step):
                 part = new.part(first, step)
-                raw = memory.empty((part.end - part.offset,), _BYTES)
+                raw = _bytes(part.end - part.offset)
                 _pack({name: values[first : first + step] for name, values in columns.items()}, part, raw)
                 _store(self.file, raw, part.offset)
 
@@ -186,6 +183,11 @@ def naming(folder: Path) -> Iterator[None]:
     except OSError as error:
         advice = "while storing calibration data. Make room there, or choose another folder than"
         raise OSError(error.errno, f"{error.strerror} {advice}", str(folder)) from error
+
+
+def _bytes(*shape: int) -> Tensor:
+    """Pages cost nothing until they are written, and NumPy asks for huge ones."""
+    return torch.from_numpy(np.empty(shape, np.uint8))
 
 
 def _pack(columns: Mapping[str, Tensor], rows: Segment, raw: Tensor) -> None:
