@@ -13,6 +13,7 @@ from picp_fast.conformal.calibration import Scores, quantile
 from picp_fast.conformal.data import as_batch
 from picp_fast.conformal.evidence import Evidence
 from picp_fast.conformal.guarantees import Fraction, Marginal, Simultaneous
+from picp_fast.conformal.masks import filled
 from picp_fast.conformal.metrics import field_statistics
 from picp_fast.conformal.predictor import ConformalPredictor, Model
 from picp_fast.conformal.ranks import Rational
@@ -35,7 +36,8 @@ class AdaptivePredictor(ConformalPredictor):
     """
 
     _kind = "AdaptivePredictor"
-    _window: Scores  # of the latest fields
+    _window: Scores  # of the latest fields, in a ring
+    _oldest: int
     _levels: Tensor  # for each channel, or one for all
     _q: Tensor | None  # at those levels, once it has been needed
 
@@ -69,13 +71,24 @@ class AdaptivePredictor(ConformalPredictor):
             points, covered, *_ = field_statistics(band, truth, mask).unbind(2)
             misses = 1 - covered / points
 
-        old = self._window.to(values.device)
-        new = Scores(values if mask is None else values.masked_fill_(~mask, 0), mask)
-        self._window = Scores.join([old, new.condensed(self.guarantee, self.calibration.prescribed)]).select(
-            slice(len(values), None)
-        )
+        self._replace_oldest(Scores(filled(values, mask, 0), mask))
         self._levels = self._levels + self.rate * (float(self._alphas[0]) - misses.cpu()).sum(0)
         self._q = None
+
+    @torch.inference_mode()  # the window may have been made in that mode
+    def _replace_oldest(self, new: Scores) -> None:
+        (values, mask), window = new.condensed(self.guarantee, self.calibration.prescribed), self._window
+        window, size = window.to(values.device), len(window.values)
+        if window.mask is None and mask is not None:
+            window = window._replace(mask=torch.ones_like(window.values, dtype=torch.bool))
+        window = window._replace(
+            values=window.values.to(torch.promote_types(window.values.dtype, values.dtype))
+        )
+        places = (self._oldest + torch.arange(len(values), device=values.device)[-size:]) % size
+        window.values[places] = values[-size:].to(window.values)
+        if window.mask is not None:
+            window.mask[places] = True if mask is None else mask[-size:]
+        self._window, self._oldest = window, (self._oldest + len(values)) % size
 
     def _kept(self, scores: Scores, evidence: Evidence, prescribed: Tensor | None) -> Columns:
         return kept_of(scores.condensed(self.guarantee, prescribed), None, None)
@@ -84,7 +97,7 @@ class AdaptivePredictor(ConformalPredictor):
         scores = tally.scores()
         q = quantile(scores, self.guarantee, self._alphas, tally.prescribed)
         count = 1 if isinstance(self.guarantee, Simultaneous) else q.shape[1]
-        self._window, self._q = scores, q
+        self._window, self._oldest, self._q = scores, 0, q
         self._levels = torch.full((count,), float(self._alphas[0]), dtype=torch.float64)
         return q
 
@@ -111,10 +124,14 @@ class AdaptivePredictor(ConformalPredictor):
             q = quantile(scores, self.guarantee, [alpha], self.calibration.prescribed)
         return q.fill_(-math.inf) if level >= 1 else q
 
-    def _state(self) -> dict[str, Tensor]:
-        return self._window.state() | {"levels": self._levels, "rate": self._levels.new_tensor(self.rate)}
+    def _state(self) -> dict[str, Any]:
+        by_age = torch.arange(len(self._window.values)).roll(-self._oldest)
+        return self._window.select(by_age).state() | {
+            "levels": self._levels,
+            "rate": self._levels.new_tensor(self.rate),
+        }
 
-    def _restore(self, state: dict[str, Tensor]) -> None:
+    def _restore(self, state: dict[str, Any]) -> None:
         scores, self._levels = Scores(state["scores"], state.get("mask")), state["levels"]
-        self._window = scores.condensed(self.guarantee, self.calibration.prescribed)
+        self._window, self._oldest = scores.condensed(self.guarantee, self.calibration.prescribed), 0
         self.rate, self._q = state["rate"].item(), None

@@ -52,11 +52,3 @@ class Outline(NamedTuple):
         """Rounded outward, so that a point whose score equals q is covered. q leads with the field axis."""
         q = q.to(self.center).view(*q.shape, *[1] * (self.center.ndim - q.ndim))
         return Band(self.prediction, self.center, *bounds(self.low, self.high, self.scale, q))
-
-
-def within(mask: Tensor | None, region: Tensor | None, like: Tensor) -> Tensor | None:
-    """The points in both, where None is all points. `region` is the same for all fields."""
-    if region is None:
-        return mask
-    region = region.to(like.device).expand_as(like)
-    return region if mask is None else mask & region

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from picp_fast.conformal.band import Outline, within
+from picp_fast.conformal.band import Outline
 from picp_fast.conformal.checks import refuse_fields
 from picp_fast.conformal.evidence import Evidence, Observed, centered
 from picp_fast.conformal.guarantees import Fraction, Guarantee, Marginal, Simultaneous
+from picp_fast.conformal.masks import filled, within
 from picp_fast.conformal.ranks import Rational
 from picp_fast.conformal.scales import Blend, Scale
 
@@ -73,7 +74,7 @@ class Form:
             values = self.outline(evidence).scores(truth)
         if math.isnan(values.sum()):
             refuse_fields(values.isnan(), evidence.indices, "has a NaN score: check its residual")
-        return Scores(values if mask is None else values.masked_fill_(~mask, 0), mask)
+        return Scores(filled(values, mask, 0), mask)
 
 
 @dataclass(frozen=True)

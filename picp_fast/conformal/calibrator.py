@@ -78,7 +78,7 @@ class Calibrator:
                 raise self._failure
             group.require_same({"alpha": self._alphas, "guarantee": _name(self.guarantee), "weight": weight})
             tally = Tally(Ledger(self._table, group, self._device), self.guarantee, None)
-            if tally.is_weighted != (weight is not None) or not 0 <= (weight or 0) < math.inf:
+            if tally.ledger.has("weights") != (weight is not None) or not 0 <= (weight or 0) < math.inf:
                 raise ValueError(
                     "weights= in update and weight= in quantile go together: the second is the new field's, "
                     f"finite and not negative. Got weight={weight!r}"

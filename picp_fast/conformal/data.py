@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from picp_fast.conformal.checks import checked_mask, refuse_empty_masks, refuse_non_finite
+from picp_fast.conformal.masks import filled
 
 Item = Sequence[Tensor] | Mapping[str, Any]
 Data = Tensor | Item | Iterable[Item] | Dataset[Any] | None
@@ -62,7 +63,7 @@ class Batch(NamedTuple):
         if self.mask is not None:
             mask = self.mask.to(prediction.device, copy=True)  # it is kept, and a loader may refill it
             refuse_empty_masks(mask, self.indices)
-            truth = truth.where(mask, prediction)
+            truth = filled(truth, mask, prediction)
         return refuse_non_finite(truth, self.indices, "y"), mask
 
 

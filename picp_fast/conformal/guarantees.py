@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from picp_fast.conformal.checks import checked_mask, refuse_empty_masks, refuse_fields
+from picp_fast.conformal.masks import count_points, filled
 from picp_fast.conformal.ranks import (
     Rational,
     exact,
@@ -18,7 +19,7 @@ from picp_fast.conformal.ranks import (
     select_among_present,
     select_quantile,
 )
-from picp_fast.conformal.streaming.counting import Census, Target, pooled_quantile
+from picp_fast.conformal.streaming.counting import Census, Pool, Target, pooled_quantile, refuse_weightless
 from picp_fast.conformal.streaming.group import Group
 from picp_fast.ops import kth_value
 
@@ -47,13 +48,15 @@ class Marginal:
         if mask is None:
             pooled = scores.transpose(0, 1).flatten(1)
             return select_quantile(pooled, alphas, dim=1, points=math.prod(scores.shape[2:]))
-        block = scores.detach().masked_fill(~mask, math.inf).reshape(*scores.shape[:2], -1)
+        block = filled(scores.detach(), mask, math.inf).reshape(*scores.shape[:2], -1)
         largest = block.amax((0, 2))
         like = largest.to(torch.promote_types(scores.dtype, torch.float32))
-        census = Census(len(scores), count_points(mask).cpu(), None)
-        q = pooled_quantile(lambda: [block], [census], like, Target(alphas), Group())
-        assert q is not None
-        return q.to(scores.dtype).masked_fill_(largest.isnan(), math.nan)
+        pool = Pool(lambda: [block], [Census(len(scores), count_points(mask).cpu(), None)], like, Group())
+        q = refuse_weightless(pooled_quantile(pool, Target(alphas))).to(scores.dtype)
+        if scores.requires_grad:  # the same values, taken from the scores
+            rows = _by_channel(scores.where(mask, -math.inf)).flatten(1)
+            q = rows.where(rows <= q[..., None], -math.inf).amax(2).where(q.isfinite(), q)
+        return q.masked_fill(largest.isnan(), math.nan)
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,7 @@ class Simultaneous:
 
     def field_scores(self, scores: Tensor, mask: Tensor | None) -> Tensor:
         """(channels, fields): the least q that would cover each."""
-        return _by_channel(scores if mask is None else scores.masked_fill(~mask, -math.inf)).amax(2)
+        return _by_channel(filled(scores, mask, -math.inf)).amax(2)
 
     def quantile(
         self, scores: Tensor, alphas: Sequence[Rational], tuning: Tensor | None, mask: Tensor | None
@@ -118,7 +121,7 @@ class Fraction:
         gamma, rows = exact(self.gamma, "gamma"), _by_channel(scores)
         if mask is None:
             return kth_value(rows, math.ceil(gamma * rows.shape[2]), dim=2)
-        rows, sizes = rows.masked_fill(~_by_channel(mask), math.inf), count_points(mask).T
+        rows, sizes = _by_channel(filled(scores, mask, math.inf)), count_points(mask).T
         result = rows.new_full(sizes.shape, math.nan)
         for size in filter(None, sizes.unique().tolist()):
             alike = sizes == size
@@ -130,12 +133,6 @@ class Fraction:
         self, scores: Tensor, alphas: Sequence[Rational], tuning: Tensor | None, mask: Tensor | None
     ) -> Tensor:
         return select_quantile(self.field_scores(scores, mask), alphas, dim=1)
-
-
-def count_points(mask: Tensor) -> Tensor:
-    """(fields, channels). A sum first copies the mask into the type of its result."""
-    rows = mask.reshape(*mask.shape[:2], -1)
-    return rows.sum(2, dtype=torch.int32 if rows.shape[2] < 2**31 else torch.int64).long()
 
 
 def _by_channel(scores: Tensor) -> Tensor:
@@ -203,7 +200,7 @@ def checked_scores(
     if mask is None:
         return scores[:, None], None
     mask = checked_mask(mask, scores.shape).to(scores.device)
-    return scores.masked_fill(~mask, 0)[:, None], mask[:, None]
+    return filled(scores, mask, 0)[:, None], mask[:, None]
 
 
 def _as_tensor(scores: object) -> Tensor:

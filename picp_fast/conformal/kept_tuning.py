@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from picp_fast.conformal.evidence import Evidence, Observed, Sources, per_channel
+from picp_fast.conformal.masks import filled
 from picp_fast.conformal.methods import Auto, Method, factors_for
 from picp_fast.conformal.sketch import Sampling, Sketch
 from picp_fast.conformal.streaming.group import Group
@@ -74,7 +75,7 @@ class SketchedTuning(Tuning):
                 estimate = self.ledger.read(block, "whole estimate")
                 size = torch.addcmul(error, estimate, per_channel(self.beta, error), value=-1).abs_()
             mask = self.ledger.read(block, "whole mask") if "whole mask" in block.layout else None
-            yield size if mask is None else size.masked_fill_(~mask, 0), mask
+            yield filled(size, mask, 0), mask
             self.ledger.group.poll()
 
 

@@ -281,8 +281,8 @@ class ConformalPredictor:
         """q, as (fields or 1, channels) or (fields or 1, channels, *grid)."""
         return self.calibration.q[level, None]
 
-    def _state(self) -> dict[str, Tensor]:
+    def _state(self) -> dict[str, Any]:
         return {}
 
-    def _restore(self, state: dict[str, Tensor]) -> None:
+    def _restore(self, state: dict[str, Any]) -> None:
         pass

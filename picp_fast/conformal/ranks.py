@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from picp_fast.conformal.masks import filled
 from picp_fast.ops import kth_value
 
 __all__ = [
@@ -65,18 +66,15 @@ def select_among_present(scores: Tensor, mask: Tensor, alphas: Sequence[Rational
 
     Absent scores become infinities, of which so many are negative that all points need the same rank.
     """
-    absent = ~mask
-    numbers = absent.cumsum(0, dtype=torch.int32)
+    numbers = (~mask).cumsum(0, dtype=torch.int32)
     fields, counts, q = len(scores), len(scores) - numbers[-1], []
     for alpha in alphas:
         ranks = counts.new_tensor([math.ceil((1 - alpha) * (n + 1)) for n in range(fields + 1)])[counts]
         if (short := (ranks > counts) & (counts > 0)).any():
             warn_of_infinity(alpha, int(counts[short].min()))
         rank = math.ceil((1 - alpha) * (fields + 1))
-        padded = scores.masked_fill(absent, math.inf).masked_fill_(
-            absent & (numbers <= rank - ranks), -math.inf
-        )
-        found = kth_value(padded, min(rank, fields), 0)
+        infinities = filled(torch.full_like(scores, math.inf), numbers > rank - ranks, -math.inf)
+        found = kth_value(filled(scores, mask, infinities), min(rank, fields), 0)
         q.append(found if rank <= fields else found.clamp_min(math.inf))  # a NaN stays
     return torch.stack(q)
 

@@ -9,6 +9,7 @@ from torch.nn.functional import adaptive_max_pool1d
 
 from picp_fast.conformal.evidence import Observed, field_mean, field_sums
 from picp_fast.conformal.guarantees import Fraction, Guarantee, Marginal, Pointwise, Simultaneous
+from picp_fast.conformal.masks import filled
 
 _SAMPLED_POINTS = 1024  # Fields differ more than such samples do.
 _MOST_POINTS = 4096  # for a promise that turns on a field's extremes
@@ -135,7 +136,7 @@ class Sketch:
             size = size - beta * self._flat(evidence.estimate)
         size = size.abs()
         for counted in None if mask is None else self._flat(mask), self.sampling.interior:
-            size = size if counted is None else size.masked_fill_(~counted.to(size.device), -1)
+            size = filled(size, counted if counted is None else counted.to(size.device), -1)
         points = [spread, _suspects(size, spread)]
         for name in filter(self.names.__contains__, _FACTORS):
             factor = self._flat(getattr(evidence, name)).abs()

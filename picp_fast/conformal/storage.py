@@ -16,7 +16,9 @@ from picp_fast.conformal.ranks import Rational
 from picp_fast.conformal.scales import Blend
 from picp_fast.files import Format, PathLike, fingerprint
 
-FORMAT = Format("picp_fast calibration", version=1)
+FORMAT = Format(
+    "picp_fast calibration", version=2
+)  # since 2, a weighted predictor holds only its highest scores
 
 # Files hold these classes' names, and the names of their arguments.
 _STORABLE: dict[str, Any] = {
@@ -34,7 +36,7 @@ class Stored(NamedTuple):
     alphas: tuple[Rational, ...]
     options: dict[str, Any]  # the predictor's arguments
     calibration: Calibration
-    state: dict[str, Tensor]  # a subclass's
+    state: dict[str, Any]  # a subclass's
 
 
 class _CodeError(Exception):

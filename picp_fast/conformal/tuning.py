@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from picp_fast.conformal.evidence import Evidence, Observed, Sources, centered, field_sums, per_channel
-from picp_fast.conformal.guarantees import Guarantee, count_points
+from picp_fast.conformal.guarantees import Guarantee
+from picp_fast.conformal.masks import count_points
 from picp_fast.conformal.ranks import Rational
 from picp_fast.conformal.search import Sample
 from picp_fast.conformal.sketch import Sampling, Sketch

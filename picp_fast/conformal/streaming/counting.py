@@ -1,13 +1,13 @@
-"""Selection by counting. Counts add up over blocks and processes in any order, so the scores never meet.
+"""A pooled quantile by counting. Counts add up over blocks and processes in any order.
 
-A score that does not count must sort last: it is a NaN without a sign or, among pooled scores, infinity.
+A score that does not count must sort last: it is a NaN without a sign, or infinity.
 """
 
 import math
 import operator
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,8 @@ from picp_fast.conformal.ranks import Rational, warn_of_infinity
 from picp_fast.conformal.streaming.group import Group
 from picp_fast.ops import kth_value
 from picp_fast.ops.histogram import add_histogram, keys_of, values_of
+
+T = TypeVar("T")
 
 _MOST_COUNTS = 1 << 20
 _FEWEST_BITS, _MOST_BITS = 4, 16  # of the answer, that one pass finds
@@ -29,6 +31,15 @@ class Census(NamedTuple):
     weights: Tensor | None  # (fields,)
 
 
+class Pool(NamedTuple):
+    """Scores that share a q in each channel."""
+
+    blocks: Callable[[], Iterable[Tensor]]  # this process's, each (fields, channels, points)
+    censuses: Sequence[Census]
+    like: Tensor  # (channels,), with the type and the device to work in
+    group: Group
+
+
 class Target(NamedTuple):
     """The least score whose cumulative weight reaches 1 - α of all fields' and a new one's."""
 
@@ -36,18 +47,19 @@ class Target(NamedTuple):
     new_weight: float = 1.0
 
 
-def pooled_quantile(
-    blocks: Callable[[], Iterable[Tensor]],
-    censuses: Sequence[Census],
-    like: Tensor,
-    target: Target,
-    group: Group,
-) -> Tensor | None:
-    """(levels, channels) from blocks of (fields, channels, points), or None if no field counts.
+def refuse_weightless(found: T | None) -> T:
+    if found is None:
+        raise ValueError("every calibration field has the weight zero: expected some that count")
+    return found
 
-    `like` is (channels,), with the type and the device to work in. Points of one weight form a class, with
-    a histogram of its own, so that weights meet the counts only in exact arithmetic.
+
+def pooled_quantile(pool: Pool, target: Target) -> Tensor | None:
+    """(levels, channels), or None if no field counts.
+
+    Points of one weight form a class, with a histogram of its own, so that weights meet the counts only in
+    exact arithmetic.
     """
+    blocks, censuses, like, group = pool
     classes, members, total = _classify(censuses, group)
     if not total:
         return None
@@ -70,7 +82,7 @@ def pooled_quantile(
     else:
         rows = torch.arange(len(like)) * len(classes)
         groups = [(member + rows).to(like.device) for member in members]
-        q[finite] = _descend(blocks, groups, weights, goals, like, group)
+        q[finite] = _descend(pool, groups, weights, goals)
     return q
 
 
@@ -96,15 +108,9 @@ def _classify(
     return classes, members, sum((weight for _, weight in everyone), Rational(0))
 
 
-def _descend(
-    blocks: Callable[[], Iterable[Tensor]],
-    groups: Sequence[Tensor],
-    weights: Sequence[int],
-    goals: Sequence[int],
-    like: Tensor,
-    group: Group,
-) -> Tensor:
+def _descend(pool: Pool, groups: Sequence[Tensor], weights: Sequence[int], goals: Sequence[int]) -> Tensor:
     """Radix selection: each pass over the blocks finds the next bits of every answer."""
+    blocks, _, like, group = pool
     channels, shift = len(like), 8 * like.itemsize
     room = _MOST_COUNTS // (len(goals) * channels * len(weights))
     step = min(max(room.bit_length() - 1, _FEWEST_BITS), _MOST_BITS)
@@ -122,7 +128,6 @@ def _descend(
             for table, start in zip(counts, starts, strict=True):
                 row_lows, row_groups = (values.expand(block.shape[:2]).flatten() for values in (start, rows))
                 add_histogram(table, block.flatten(0, 1), row_lows, row_groups, shift)
-            group.poll()
         through = group.sum(counts).cpu().cumsum_(2).view(len(distinct), channels, len(weights), -1)
         for low, lack in zip(lows, lacking, strict=True):
             for channel, table in enumerate(through[distinct.index(tuple(low))]):
@@ -140,33 +145,3 @@ def _reach(through: Tensor, weights: Sequence[int], goal: int) -> tuple[int, int
 
     place = bisect_left(range(through.shape[1]), goal, key=weight_through)
     return place, weight_through(place - 1) if place else 0
-
-
-def column_quantile(scores: Tensor, weights: Tensor | None, target: Target, group: Group) -> Tensor:
-    """(levels, columns) from each process's (fields, columns), a bit at a time.
-
-    `weights` and the target's new weight are whole numbers, whose sum fits 63 bits.
-    """
-    keys = keys_of(scores)
-    holds = torch.empty_like(keys)  # comparisons are vectorised only into their operands' type
-
-    def weight_through(pivot: Tensor) -> Tensor:
-        torch.le(keys, pivot, out=holds)
-        return holds.sum(0, dtype=holds.dtype) if weights is None else (holds * weights[:, None]).sum(0)
-
-    ends = keys_of(scores.new_tensor([-math.inf, math.inf]))
-    totals, kind = group.sum(weight_through(ends[1])).unique(return_inverse=True)
-    goals = []
-    for alpha in target.alphas:
-        wanted = {n: math.ceil((1 - alpha) * (n + int(target.new_weight))) for n in totals.tolist()}
-        if short := [n for n, goal in wanted.items() if 0 < n < goal]:
-            warn_of_infinity(alpha, Rational(short[0], int(target.new_weight)))
-        goals.append(totals.new_tensor([max(goal, 1) for goal in wanted.values()])[kind])
-
-    goal = torch.stack(goals)
-    low, high = (end.expand_as(goal) for end in ends)
-    for _ in range(8 * keys.itemsize):
-        middle = (low & high) + ((low ^ high) >> 1)  # cannot overflow
-        reached = group.sum(torch.stack([*map(weight_through, middle)])) >= goal
-        low, high = low.where(reached, middle + 1), middle.where(reached, high)
-    return values_of(high)

@@ -65,6 +65,12 @@ class Ledger:
         values, counts = self.table.read(block, name, part), self._counts_in(block)
         return (values if counts is None or counts.all() else values[counts]).to(self.device)
 
+    def weights(self, block: Segment) -> Tensor:
+        """On the CPU. A field without one weighs 1."""
+        if "weights" in block.layout:
+            return self.read(block, "weights").cpu()
+        return torch.ones(self.count(block), dtype=torch.float64)
+
     def gather(self, name: str) -> Tensor:
         """That column of all processes, in new memory, in the order of the ids if there are any."""
         own = [self.read(block, name).to("cpu", copy=True) for block in self.blocks()]

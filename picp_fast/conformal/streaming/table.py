@@ -190,10 +190,11 @@ def _bytes(*shape: int) -> Tensor:
     return torch.from_numpy(np.empty(shape, np.uint8))
 
 
+@torch.inference_mode()  # the table may have been made in that mode
 def _pack(columns: Mapping[str, Tensor], rows: Segment, raw: Tensor) -> None:
     raw = raw.view(rows.rows, rows.pitch)
     for name, place in rows.places.items():
-        values = columns[name].detach()
+        values = columns[name]
         raw[:, place.start : place.stop].view(values.dtype).view(values.shape).copy_(values)
 
 
