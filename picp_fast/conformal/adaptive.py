@@ -103,6 +103,7 @@ class AdaptivePredictor(ConformalPredictor):
 
     def _band(self, evidence: Evidence, level: int) -> Band:
         outline = self.calibration.outline(evidence)
+        outline = outline._replace(scale=outline.scale.clone())  # it may be the user's own σ
         return _Issued(**vars(outline.band(self._threshold(evidence, level))), outline=outline)
 
     def _threshold(self, evidence: Evidence, level: int) -> Tensor:

@@ -6,14 +6,13 @@ from functools import reduce
 from types import TracebackType
 from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from picp_fast.conformal.calibration import Scores
 from picp_fast.conformal.checks import refuse_empty_masks, refuse_fields
 from picp_fast.conformal.guarantees import BUILT_IN, Guarantee, Pointwise, as_guarantee, checked_scores
-from picp_fast.conformal.ranks import exact_alphas
+from picp_fast.conformal.ranks import exact_alphas, has_levels
 from picp_fast.conformal.streaming.counting import Target
 from picp_fast.conformal.streaming.group import Group
 from picp_fast.conformal.streaming.ledger import Ledger
@@ -45,7 +44,7 @@ class Calibrator:
         distributed: bool = False,
     ) -> None:
         self.guarantee = as_guarantee(guarantee)
-        self._alphas, self._has_levels = exact_alphas(alpha), bool(np.ndim(alpha))
+        self._alphas, self._has_levels = exact_alphas(alpha), has_levels(alpha)
         self._table, self._group = Table(Space(memory_limit, spill_folder)), Group(distributed)
         self._device, self._dtypes = self._group.device, set[torch.dtype]()
         self._failure: Exception | None = None

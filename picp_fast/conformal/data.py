@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
@@ -32,11 +33,13 @@ class Batch(NamedTuple):
 
     @property
     def ids(self) -> Tensor:
-        return torch.tensor(self.indices, dtype=torch.int64) + self.origin
+        return torch.from_numpy(np.array(self.indices, np.int64) + self.origin)
 
     @property
-    def field_values(self) -> int:
-        return max(self.x.shape[1:].numel(), self.y.shape[1:].numel())
+    def default_size(self) -> int:
+        """Of batches of such fields. Where no model runs, their values alone limit them."""
+        values = max(self.x.shape[1:].numel(), self.y.shape[1:].numel(), 1)
+        return max(fields_at_once(values), 0 if self.prediction is None else _MOST_VALUES // 2 // values)
 
     def map(self, function: Callable[[Tensor], Tensor], indices: Sequence[int]) -> "Batch":
         mask, prediction = (None if t is None else function(t) for t in (self.mask, self.prediction))
@@ -46,7 +49,7 @@ class Batch(NamedTuple):
         return self.map(itemgetter(slice(start, stop)), self.indices[start:stop])
 
     def cut(self, batch_size: int | None) -> Iterator["Batch"]:
-        size, count = batch_size or fields_at_once(self.field_values), len(self.y)
+        size, count = batch_size or self.default_size, len(self.y)
         return (self if size >= count else self.rows(start, start + size) for start in range(0, count, size))
 
     def truth_for(self, prediction: Tensor) -> tuple[Tensor, Tensor | None]:

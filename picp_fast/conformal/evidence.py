@@ -1,5 +1,6 @@
 """What is known about a batch of predictions without their truth. Every scale is made from it."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -87,13 +88,17 @@ class Evidence:
             sigma = (self.quantiles[1] - self.quantiles[0]).abs_()
         elif (sigma := self.spread) is None:
             raise ValueError("σ needs a model that is a pf.Ensemble or a pf.MCDropout, or a `sigma`")
-        sigma = self._checked(sigma, "sigma", "σ")
-        if sigma.numel() and sigma.min() < 0:
-            refuse_fields(sigma < 0, self.indices, "has a negative σ")
+        sigma = self._shaped(sigma, "sigma")
+        if not sigma.numel():
+            return sigma
         least = torch.finfo(sigma.dtype).tiny ** 0.5  # so that scores stay finite where a whole σ is zero
-        return torch.maximum(
-            sigma, (_SIGMA_FLOOR * field_mean(sigma)).clamp_min_(least), out=output_like(sigma)
-        )
+        floors, lowest = (_SIGMA_FLOOR * field_mean(sigma)).clamp_min_(least), float(sigma.min())
+        if float(floors.max()) <= lowest < math.inf:  # a NaN or an infinity fails it
+            return sigma
+        refuse_non_finite(sigma, self.indices, "σ")
+        if lowest < 0:
+            refuse_fields(sigma < 0, self.indices, "has a negative σ")
+        return torch.maximum(sigma, floors, out=output_like(sigma))
 
     @property
     def prescribed(self) -> Tensor | None:
@@ -105,6 +110,9 @@ class Evidence:
         return points if points.any() else None
 
     def _checked(self, values: object, source: str, name: str) -> Tensor:
+        return refuse_non_finite(self._shaped(values, source), self.indices, name)
+
+    def _shaped(self, values: object, source: str) -> Tensor:
         fields, _, *grid = shape = self.prediction.shape
         if not isinstance(values, Tensor) or values.shape not in (shape, (fields, 1, *grid)):
             found = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
@@ -112,7 +120,7 @@ class Evidence:
                 f"{source} must return a tensor of the prediction's shape {tuple(shape)}, "
                 f"or that with one channel, got {found}"
             )
-        return refuse_non_finite(values.to(self.prediction), self.indices, name)
+        return values.to(self.prediction)
 
 
 class Observed(NamedTuple):
@@ -145,6 +153,8 @@ def field_sums(values: Tensor) -> Tensor:
 
 def field_mean(values: Tensor) -> Tensor:
     """Over the grid, whose axes stay."""
+    if 1 < values.shape[2:].numel() <= _LONGEST_SUM:
+        return values.mean(list(range(2, values.ndim)), keepdim=True)
     means = (field_sums(values) / values.shape[2:].numel()).to(values.dtype)
     return means.view(*means.shape, *[1] * (values.ndim - 2))
 

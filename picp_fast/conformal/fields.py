@@ -42,7 +42,7 @@ class Indexed:
         return (batch._replace(origin=self.origin) for batch in self.read(self._dealt(), self.batch_size))
 
     def in_order(self) -> "Indexed":
-        return replace(self, indices=sorted(self.indices))
+        return self if isinstance(self.indices, range) else replace(self, indices=sorted(self.indices))
 
     def split(self, alpha: Rational) -> tuple["Indexed | None", "Indexed"]:
         """Tuning and calibration fields. The rank's margin grows as 1/n, so a small set stays whole.
@@ -61,6 +61,8 @@ class Indexed:
         return replace(self, indices=[i for i in self.indices if i + self.origin in ids], ids=sorted(ids))
 
     def _dealt(self) -> Sequence[int]:
+        if self.team == 1:
+            return self.indices
         return [
             index for place, index in enumerate(self.indices) if place // self.hand % self.team == self.seat
         ]
@@ -156,7 +158,7 @@ def _shared(fields: Indexed, data: Any, group: Group) -> Indexed:
     length = len(data.dataset) if isinstance(data, DataLoader) else len(fields.indices)  # type: ignore[arg-type]
     size, sums = 1, dict[str, int]()
     for batch in fields.read([0, length // 2, length - 1] if length else [], 1):
-        size, sums = fields_at_once(batch.field_values), checksums(batch, sums)
+        size, sums = fields_at_once(max(batch.x.numel(), batch.y.numel())), checksums(batch, sums)
     identity = length, None if _is_padded(data) else sums
     everyone = group.gather((identity, fields.indices))
     leaders = [[other for other, _ in everyone].index(identity) for identity, _ in everyone]

@@ -16,6 +16,7 @@ from picp_fast.conformal.ranks import (
     Rational,
     exact,
     exact_alphas,
+    has_levels,
     select_among_present,
     select_quantile,
 )
@@ -152,7 +153,8 @@ _NAMED: dict[str, Guarantee] = {
 def as_guarantee(guarantee: str | Guarantee) -> Guarantee:
     if isinstance(guarantee, str) and guarantee in _NAMED:
         return _NAMED[guarantee]
-    if isinstance(guarantee, type) or not isinstance(guarantee, Guarantee):
+    # A check against the protocol takes longer than a small quantile.
+    if isinstance(guarantee, type) or not hasattr(guarantee, "quantile"):
         raise ValueError(
             f"unknown guarantee {guarantee!r}: expected {', '.join(map(repr, _NAMED))}, "
             "pf.Fraction(gamma), or an object with a `quantile` method"
@@ -179,9 +181,10 @@ def conformal_quantile(
         refuse_empty_masks(mask, range(len(scores)))
     q = guarantee.quantile(scores, alphas, None, mask)[:, 0]
     # Selection passes a NaN on, so clean scores are read only once. A CUDA graph gets the NaN.
-    if not (q.is_cuda and torch.cuda.is_current_stream_capturing()) and q.isnan().any():
+    is_captured = q.is_cuda and torch.cuda.is_current_stream_capturing()
+    if not is_captured and math.isnan(q.detach() if q.numel() == 1 else q.detach().max()):
         refuse_fields(scores.isnan(), range(len(scores)), "has a NaN score")
-    return q if np.ndim(alpha) else q[0]
+    return q if has_levels(alpha) else q[0]
 
 
 def checked_scores(

@@ -70,6 +70,11 @@ class ConformalPredictor:
         self._calibration: Calibration | None = None
 
     @property
+    def alphas(self) -> tuple[float, ...]:
+        """The calibrated levels. The first is the default."""
+        return tuple(map(float, self._alphas))
+
+    @property
     def calibration(self) -> Calibration:
         if self._calibration is None:
             raise RuntimeError("the predictor is not calibrated: call calibrate(x, y) first")
@@ -174,9 +179,7 @@ class ConformalPredictor:
             job = Job(self._runner, group, stack, device, progress, shape=self.calibration.shape)
             job.expect(fields)
             ledger = job.run("test", fields, lambda batch: {"statistics": self._statistics(batch, level)})
-            return metrics_of(
-                [ledger.gather("statistics")], float(self._alphas[level]), self.calibration.fields
-            )
+            return metrics_of([ledger.gather("statistics")], self.alphas[level], self.calibration.fields)
 
     def diagnose(
         self,
@@ -196,7 +199,7 @@ class ConformalPredictor:
                 alpha: metrics_of(
                     [self._statistics(batch, level) for batch in observed], alpha, calibration.fields
                 )
-                for level, alpha in enumerate(map(float, self._alphas))
+                for level, alpha in enumerate(self.alphas)
             }
             return diagnose(
                 Tuning(observed, self._alphas[0], self.guarantee, calibration.prescribed),
@@ -255,9 +258,7 @@ class ConformalPredictor:
     def _level(self, alpha: float | None) -> int:
         wanted = self._alphas[0] if alpha is None else exact(alpha, "alpha")
         if wanted not in self._alphas:
-            raise ValueError(
-                f"alpha={alpha} was not calibrated: expected one of {[*map(float, self._alphas)]}"
-            )
+            raise ValueError(f"alpha={alpha} was not calibrated: expected one of {[*self.alphas]}")
         return self._alphas.index(wanted)
 
     def _band(self, evidence: Evidence, level: int) -> Band:

@@ -17,6 +17,7 @@ __all__ = [
     "Rational",
     "exact",
     "exact_alphas",
+    "has_levels",
     "select_among_present",
     "select_quantile",
     "warn_of_infinity",
@@ -40,10 +41,17 @@ def _meant(text: str) -> Rational:
 
 def exact_alphas(alpha: float | Sequence[float]) -> tuple[Rational, ...]:
     """One miscoverage level or several, checked."""
-    alphas = tuple(exact(level, "alpha") for level in np.atleast_1d(alpha))
+    alphas = tuple(
+        exact(level, "alpha") for level in ([alpha] if isinstance(alpha, float) else np.atleast_1d(alpha))
+    )
     if not alphas or not all(0 < level < 1 for level in alphas):
         raise ValueError(f"alpha must lie strictly between 0 and 1 (0.1 for 90% coverage), got {alpha!r}")
     return alphas
+
+
+def has_levels(alpha: float | Sequence[float]) -> bool:
+    """Whether results get a leading axis for them."""
+    return not isinstance(alpha, float) and np.ndim(alpha) > 0
 
 
 def select_quantile(scores: Tensor, alphas: Sequence[Rational], dim: int, points: int = 1) -> Tensor:
@@ -52,7 +60,7 @@ def select_quantile(scores: Tensor, alphas: Sequence[Rational], dim: int, points
     A rank past the end gives infinity and a warning. The levels make a new leading axis.
     """
     fields = scores.shape[dim] // points
-    ranks = [math.ceil((1 - alpha) * (fields + 1) * points) for alpha in alphas]
+    ranks = [_rank(alpha, (fields + 1) * points) for alpha in alphas]
     q = kth_value(scores, [min(rank, fields * points) for rank in ranks], dim)
     for level, (alpha, rank) in enumerate(zip(alphas, ranks, strict=True)):
         if rank > fields * points:
@@ -69,14 +77,19 @@ def select_among_present(scores: Tensor, mask: Tensor, alphas: Sequence[Rational
     numbers = (~mask).cumsum(0, dtype=torch.int32)
     fields, counts, q = len(scores), len(scores) - numbers[-1], []
     for alpha in alphas:
-        ranks = counts.new_tensor([math.ceil((1 - alpha) * (n + 1)) for n in range(fields + 1)])[counts]
+        ranks = counts.new_tensor([_rank(alpha, n + 1) for n in range(fields + 1)])[counts]
         if (short := (ranks > counts) & (counts > 0)).any():
             warn_of_infinity(alpha, int(counts[short].min()))
-        rank = math.ceil((1 - alpha) * (fields + 1))
+        rank = _rank(alpha, fields + 1)
         infinities = filled(torch.full_like(scores, math.inf), numbers > rank - ranks, -math.inf)
         found = kth_value(filled(scores, mask, infinities), min(rank, fields), 0)
         q.append(found if rank <= fields else found.clamp_min(math.inf))  # a NaN stays
     return torch.stack(q)
+
+
+def _rank(alpha: Rational, count: int) -> int:
+    """ceil((1 - α) count)."""
+    return count - count * alpha.numerator // alpha.denominator
 
 
 def warn_of_infinity(alpha: Rational, fields: Rational | int) -> None:

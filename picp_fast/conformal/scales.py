@@ -50,6 +50,8 @@ class Blend:
 
     def __call__(self, evidence: Evidence) -> Tensor:
         """Each term that varies over the grid takes one pass, into the same tensor."""
+        if len(self.weights) == 1 and (1.0,) in self.weights.values():
+            return term(next(iter(self.weights)), evidence, self.error_map)
         like, total, out = evidence.prediction, None, None
         for name, weights in self.weights.items():
             *others, last = _factors(name, evidence, self.error_map)

@@ -9,6 +9,8 @@ import torch
 
 import picp_fast as pf
 from picp_fast.conformal.streaming import table
+from picp_fast.conformal.streaming.counting import Census, Pool, Target, pooled_quantile
+from picp_fast.conformal.streaming.group import Group
 from tests.ops.test_select import VALUES
 
 GUARANTEES = ["marginal", "pointwise", "simultaneous", pf.Fraction(0.7)]
@@ -149,6 +151,19 @@ def test_a_users_guarantee_gets_all_the_scores():
         streamed(pf.Calibrator(0.1, Mean(), 0), scores, mask=scores < 80).quantile()
         == scores[scores < 80].mean()
     )
+
+
+def test_counts_pass_32_bits():
+    block, repeats = torch.zeros(1, 1, 2**22), 1100
+    block[..., -1000:] = torch.arange(1, 1001)
+    pool = Pool(
+        lambda: [block] * repeats,
+        [Census(1, torch.tensor([[2**22]]), None)] * repeats,
+        torch.ones(1),
+        Group(),
+    )
+    alpha = 1 - Fraction((2**22 - 500) * repeats + 1, (repeats + 1) * 2**22)
+    assert pooled_quantile(pool, Target([alpha])).item() == 501
 
 
 def open_files_in(folder):

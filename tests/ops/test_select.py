@@ -122,6 +122,15 @@ def test_more_values_than_a_float_can_count(order):
     ]
 
 
+def test_more_values_than_32_bits_can_index():
+    """Zeros that are never written take no memory."""
+    x = torch.from_numpy(np.zeros(2**31 + 2**21, np.float32))
+    x[-500:], x[:3] = torch.arange(1, 501), -1
+    assert pf.ops.kth_value(x, [3, len(x) - 493]).tolist() == [-1, 7]
+    assert pf.ops.kth_value(x.view(-1, 2**21), 2**21 - 1, 1)[-2:].tolist() == [0, 499]
+    assert pf.ops.kth_value(x.view(-1, 1024, 2048), 1024, 1)[-1, -2:].tolist() == [499, 500]
+
+
 def test_denormals_stay_apart_when_torch_flushes_them():
     x = (torch.randperm(20_000, dtype=torch.int32) + 1).view(torch.float32)
     torch.set_flush_denormal(True)

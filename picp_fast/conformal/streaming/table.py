@@ -23,6 +23,7 @@ Columns = dict[str, Tensor]  # each is (fields, ...)
 Layout = dict[str, tuple[torch.dtype, tuple[int, ...]]]  # of one row
 
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 1 << 18, 1 << 25
+_SMALL_TABLE = 1 << 23
 _ROW_OVERHEAD = 16  # bytes: what reads a block keeps a few numbers for each row
 _WORTH_SKIPPING = 1 << 14  # bytes, which take as long to read as one more call does
 _ALIGNMENT = 64
@@ -89,7 +90,7 @@ class Table:
 
     def __init__(self, space: Space, share: float = 0.5, file: IO[bytes] | None = None) -> None:
         self.space, self.file, self.segments = space, file, list[Segment]()
-        self._held = _bytes(0 if file else int(share * space.limit))
+        self._held, self._room = _bytes(0), int(share * space.limit)
 
     def __len__(self) -> int:
         return sum(segment.rows for segment in self.segments)
@@ -101,13 +102,14 @@ class Table:
     def close(self) -> None:
         if self.file is not None:
             self.file.close()
-        self._held, self.segments = _bytes(0), []
+        self._held, self.file, self.segments = _bytes(0), None, []
 
     def append(self, columns: Mapping[str, Tensor]) -> Segment:
         layout = {name: (values.dtype, tuple(values.shape[1:])) for name, values in columns.items()}
         extends, end = bool(self.segments) and self.segments[-1].layout == layout, self.end
         new = Segment(end if extends else end + -end % _ALIGNMENT, len(next(iter(columns.values()))), layout)
-        if self.file is None and new.end <= len(self._held):
+        if self.file is None and new.end <= self._room:
+            self._reserve(new.end)
             _pack(columns, new, self._held[new.offset : new.end])
         else:
             self._spill(columns, new)
@@ -148,6 +150,13 @@ class Table:
     def column(self, name: str) -> Tensor:
         """Of all rows that have it, in new memory."""
         return torch.cat([self.read(rows, name).clone() for rows in self.blocks() if name in rows.layout])
+
+    def _reserve(self, size: int) -> None:
+        """A small table takes what malloc has at hand. A large one is never copied."""
+        if size > len(self._held):
+            held = _bytes(min(2 * size, self._room) if size <= _SMALL_TABLE else self._room)
+            held[: self.end] = self._held[: self.end]
+            self._held = held
 
     def _spill(self, columns: Mapping[str, Tensor], new: Segment) -> None:
         with naming(self.space.folder):

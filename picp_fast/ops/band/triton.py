@@ -5,13 +5,14 @@ import triton.language as tl
 from torch import Tensor
 
 from picp_fast.ops import launch, memory
+from picp_fast.ops.triton_math import count_tiles
 
 _BLOCK, _STEPS = 512, 8
 
 
 def bounds(low: Tensor, high: Tensor, scale: Tensor, q: Tensor, lower: Tensor, upper: Tensor) -> None:
     _, channels, points = low.shape
-    blocks = triton.cdiv(points, _BLOCK)
+    blocks = count_tiles(points, _BLOCK)
     launch.launch(
         _bounds_kernel,
         len(low) * channels * blocks,
@@ -31,7 +32,7 @@ def band_sums(
 ) -> None:
     """Each program writes its own part, so that the order of the sum is fixed."""
     fields, channels, points = y.shape
-    blocks = triton.cdiv(points, _BLOCK * _STEPS)
+    blocks = count_tiles(points, _BLOCK * _STEPS)
     parts = memory.empty((fields, channels, blocks, sums.shape[2]), sums)
     launch.launch(
         _sums_kernel,

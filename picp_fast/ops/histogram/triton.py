@@ -6,13 +6,14 @@ from torch import Tensor
 
 from picp_fast.ops import launch
 from picp_fast.ops.select.triton_search import key_of
+from picp_fast.ops.triton_math import count_tiles
 
 _BLOCK = 1024
 
 
 def add_histogram(counts: Tensor, x: Tensor, lows: Tensor, groups: Tensor, shift: int) -> None:
     arguments = counts, x, lows, groups, x.numel(), x.shape[1], counts.shape[1], shift
-    launch.launch(_histogram_kernel, triton.cdiv(x.numel(), _BLOCK), *arguments, BLOCK=_BLOCK)
+    launch.launch(_histogram_kernel, count_tiles(x.numel(), _BLOCK), *arguments, BLOCK=_BLOCK)
 
 
 @triton.jit(do_not_specialize=["values", "length", "bins", "shift"])

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from picp_fast.ops import launch, memory
 from picp_fast.ops.select.triton_search import key_of, select_in_memory, select_in_registers, value_of
+from picp_fast.ops.triton_math import count_tiles
 
 _LONGEST_SLICE_BYTES = 1 << 16
 _ROW_VALUES, _COLUMN_VALUES, _SECTOR_BYTES, _WARP_BYTES = 256, 512, 32, 1 << 12
@@ -41,7 +42,7 @@ def select(x: Tensor, ranks: Sequence[int], margin: float) -> Tensor:
 
 def _select_short(x: Tensor, rank: int, out: Tensor) -> None:
     _, length, inner = x.shape
-    padded = max(triton.next_power_of_2(length), 16)
+    padded = max(1 << (length - 1).bit_length(), 16)
     # Columns need neighbours to fill a memory sector. Rows are contiguous already.
     wanted = (
         _ROW_VALUES // padded if inner == 1 else max(_SECTOR_BYTES // x.itemsize, _COLUMN_VALUES // padded)
@@ -49,7 +50,7 @@ def _select_short(x: Tensor, rank: int, out: Tensor) -> None:
     slices = max(wanted, 1)
     launch.launch(
         _short_kernel,
-        triton.cdiv(len(out), slices),
+        count_tiles(len(out), slices),
         *(x, out, len(out), length, inner, rank),
         PADDED=padded,
         SLICES=slices,
@@ -66,7 +67,7 @@ def _select_long(x: Tensor, rank: int, margin: float, out: Tensor) -> None:
     levels = len(capacities) - 1
     records = memory.empty((rows, levels, RECORD.value), x, torch.int64)
     width = 32 * _SIFT_WARPS
-    most_parts = triton.cdiv(_SIFTS_PER_MULTIPROCESSOR * launch.multiprocessors(x), max(rows, 1))
+    most_parts = count_tiles(_SIFTS_PER_MULTIPROCESSOR * launch.multiprocessors(x), max(rows, 1))
 
     values = x
     for level in range(levels):
@@ -79,7 +80,7 @@ def _select_long(x: Tensor, rank: int, margin: float, out: Tensor) -> None:
             num_warps=_SAMPLE_WARPS,
         )
         kept = memory.empty((rows, capacity), x)
-        parts = min(triton.cdiv(stride, _SIFT_STEPS * width), most_parts)
+        parts = min(count_tiles(stride, _SIFT_STEPS * width), most_parts)
         launch.launch(
             _sift_kernel,
             rows * parts,
