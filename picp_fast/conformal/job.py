@@ -1,5 +1,6 @@
 """One pass of the model over fields, on this process's share of them."""
 
+import reprlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
@@ -48,7 +49,11 @@ class Job:
         """What `work` keeps of each field, on all processes."""
 
         def columns(batch: Batch) -> Columns:
-            kept = work(self._observe(batch))
+            try:
+                kept = work(self._observe(batch))
+            except Exception as error:
+                error.add_note(f"The batch held the fields {reprlib.repr([*batch.indices])}.")
+                raise
             return kept | {"ids": batch.ids} if self.group.is_distributed else kept
 
         if self.checkpoint is None:

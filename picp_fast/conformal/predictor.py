@@ -13,9 +13,10 @@ from picp_fast.conformal.calibration import Calibration, Scores
 from picp_fast.conformal.data import Data, check_prediction
 from picp_fast.conformal.diagnostics import Diagnostics, diagnose
 from picp_fast.conformal.evidence import Evidence, Observed, Physics
-from picp_fast.conformal.fields import Fields, Indexed, fields_of
+from picp_fast.conformal.fields import Fields, Indexed
 from picp_fast.conformal.fitting import Fitter
 from picp_fast.conformal.guarantees import Guarantee, as_guarantee
+from picp_fast.conformal.intake import fields_of
 from picp_fast.conformal.job import Job, Progress
 from picp_fast.conformal.methods import CQR, Method, as_method, sources_for
 from picp_fast.conformal.metrics import Metrics, field_statistics, metrics_of
@@ -29,7 +30,7 @@ from picp_fast.conformal.streaming.table import MEMORY_LIMIT, Columns, Space
 from picp_fast.conformal.streaming.tally import Tally, kept_of
 from picp_fast.conformal.summary import describe_calibration
 from picp_fast.conformal.tuning import Tuning
-from picp_fast.files import PathLike
+from picp_fast.files import PathLike, fingerprint
 
 Model = Callable[[Tensor], Tensor]
 
@@ -65,7 +66,7 @@ class ConformalPredictor:
         self.model, self.physics, self.correct = model, physics, bool(correct)
         self.method, self.guarantee = as_method(method, lam), as_guarantee(guarantee)
         self._alphas = exact_alphas(alpha)
-        sources = sources_for(self.method, model, physics, self.correct)
+        sources = sources_for(self.method, unwrapped(model), physics, self.correct)
         self._runner = Runner(unwrapped(model), sources, isinstance(self.method, CQR))
         self._calibration: Calibration | None = None
 
@@ -122,9 +123,8 @@ class ConformalPredictor:
             apart, fields = self._split(job, apart, fields)
             if checkpoint is not None and settings is not None:
                 sizes = [len(part.ids) if isinstance(part, Indexed) else None for part in (apart, fields)]
-                settings |= {"number of processes": group.size, "number of fields": sizes}
-                job.checkpoint = stack.enter_context(Checkpoint(checkpoint, group.rank, settings, job.space))
-                group.wait()
+                run = settings | {"number of fields": sizes}
+                job.checkpoint = stack.enter_context(Checkpoint(checkpoint, group, run, job.space))
             job.expect(apart, fields)
 
             fitter = Fitter(self.method, self.guarantee, self._alphas[0], self.correct)
@@ -176,6 +176,8 @@ class ConformalPredictor:
             group = stack.enter_context(Group(distributed))
             stack.enter_context(inference(self.model))
             level, fields = self._level(alpha), fields_of(x, y, batch_size, mask, prediction, group)
+            if distributed:
+                group.require_same({"calibration": fingerprint(self.calibration.q), "alpha": level})
             job = Job(self._runner, group, stack, device, progress, shape=self.calibration.shape)
             job.expect(fields)
             ledger = job.run("test", fields, lambda batch: {"statistics": self._statistics(batch, level)})

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from picp_fast.conformal.band import Band
 from picp_fast.conformal.data import Data
-from picp_fast.conformal.fields import fields_of
+from picp_fast.conformal.intake import fields_of
 from picp_fast.conformal.metrics import Metrics, field_statistics, metrics_of
 from picp_fast.conformal.modules import device_of, inference
 from picp_fast.conformal.ranks import exact_alphas

@@ -1,5 +1,7 @@
 import errno
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -29,7 +31,7 @@ def interrupt(folder, stop=60, **options):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {path.name: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def stream():
@@ -57,7 +59,7 @@ def test_it_resumes_again_and_again_with_any_batch_size(options, tmp_path):
     resumed = calibrate(tmp_path, model=lambda x: seen.append(len(x)) or x.clone(), **options)
     assert torch.equal(resumed.q, calibrate(None, **options).q)
     assert len(seen) <= 2
-    assert contents(tmp_path) == {"notes.txt": b"mine"}
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
 
 
 def changed(field):
@@ -99,7 +101,7 @@ def test_a_stream_that_ends_early_is_refused(tmp_path):
 @pytest.mark.parametrize(
     "damage", [lambda raw: raw[:-1], lambda raw: b"\x01" + raw[1:]], ids=["cut", "changed"]
 )
-@pytest.mark.parametrize("name", ["rank-0.scores", "rank-0.tuning", "rank-0.safetensors"])
+@pytest.mark.parametrize("name", ["rank-0/scores", "rank-0/tuning", "rank-0/record.safetensors"])
 def test_damage_is_noticed(name, damage, tmp_path):
     interrupt(tmp_path)
     (tmp_path / name).write_bytes(damage((tmp_path / name).read_bytes()))
@@ -127,7 +129,16 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
 
 def test_a_later_version_is_refused(tmp_path):
     interrupt(tmp_path)
-    record = tmp_path / "rank-0.safetensors"
+    record = tmp_path / "rank-0/record.safetensors"
     type(checkpoint.FORMAT)(checkpoint.FORMAT.name, 99).write(record, *checkpoint.FORMAT.read(record))
     with pytest.raises(ValueError, match="format version 99"):
         calibrate(tmp_path)
+
+
+def test_a_version_1_checkpoint_resumes(tmp_path):
+    """What a release wrote must open for ever. Add files for a new version; never replace these."""
+    shutil.copytree(Path(__file__).parent / "stored/checkpoint-1", tmp_path / "copy")
+    seen = []
+    resumed = calibrate(tmp_path / "copy", model=lambda x: seen.append(len(x)) or x.clone(), method="picp")
+    assert sum(seen) <= 100 - 60 + 2 * 8
+    torch.testing.assert_close(resumed.q, calibrate(None, method="picp").q)

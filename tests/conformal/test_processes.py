@@ -39,6 +39,11 @@ class Guarantee:
         return (scores[0].amax(1) + scores[-1].amax(1) + tuning[0].amax(1))[None]
 
 
+class Noisy(TensorDataset):
+    def __getitem__(self, index):
+        return [values + torch.rand(()) + os.getpid() for values in super().__getitem__(index)]
+
+
 def data():
     x, noise, uniform = torch.randn(3, FIELDS, 2, 40, generator=torch.Generator().manual_seed(0))
     return x, x + (0.2 + x.abs()) * noise * torch.linspace(0.1, 3, 40), uniform < 1.5
@@ -117,7 +122,10 @@ def in_a_group(rank, size):
     seen = []
     predictor = pf.ConformalPredictor(lambda x: seen.append(len(x)) or 0 * x, method="standard")
     predictor.calibrate(forms(rank, size)["sampler"](), distributed=True)
-    return outcomes(rank, size, distributed=True, memory_limit=[0, 2**29, 5000][rank]), sum(seen)
+    count = sum(seen)
+    noisy = predictor.calibrate(Noisy(*data()[:2]), distributed=True).calibration
+    assert noisy.fields == FIELDS
+    return outcomes(rank, size, distributed=True, memory_limit=[0, 2**29, 5000][rank]), count
 
 
 @pytest.fixture(scope="module")

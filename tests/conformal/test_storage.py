@@ -178,3 +178,10 @@ def test_version_1_files_give_the_bands_that_they_gave():
         assert (band.center.mean().item(), band.width.mean().item()) == pytest.approx(
             (center, width), rel=1e-4
         )
+
+
+def test_a_version_2_file_gives_the_band_that_it_gave():
+    band = pf.WeightedPredictor.load(STORED / "weighted-2.safetensors", network(), ratio=ratio).predict(
+        ramp(1)
+    )
+    assert band.width.mean().item() == pytest.approx(14.843582, rel=1e-4)

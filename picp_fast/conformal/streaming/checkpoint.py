@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from picp_fast.conformal.data import Batch, checksums
+from picp_fast.conformal.streaming.group import Group
 from picp_fast.conformal.streaming.table import Columns, Segment, Space, Table, naming
 from picp_fast.files import Format, PathLike
 
@@ -31,10 +32,11 @@ class Checkpoint:
     shows a change in code that no setting names.
     """
 
-    def __init__(self, folder: PathLike, rank: int, settings: Mapping[str, Any], space: Space) -> None:
-        self.folder, self.settings = Path(folder), dict(settings)
-        self._record = self.folder / f"rank-{rank}.safetensors"
-        self._paths = {stage: self.folder / f"rank-{rank}.{stage}" for stage in _STAGES}
+    def __init__(self, folder: PathLike, group: Group, settings: Mapping[str, Any], space: Space) -> None:
+        self.folder, self.settings = Path(folder), {**settings, "number of processes": group.size}
+        self._group, self._own = group, self.folder / f"rank-{group.rank}"
+        self._record = self._own / "record.safetensors"
+        self._made_folder = not any(group.gather(self.folder.exists()))
         self._space, self._due = Space(space.memory_limit, folder), 0.0
         self._probes: dict[str, Tensor] = {}
         self._stages: dict[str, dict[str, Any]] = {}
@@ -43,32 +45,26 @@ class Checkpoint:
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            for stage, path in self._paths.items():
+            for stage in _STAGES:
                 with naming(self.folder):
-                    self.folder.mkdir(parents=True, exist_ok=True)
-                    path.touch()
-                file = stack.enter_context(path.open("r+b", buffering=0))
+                    self._own.mkdir(parents=True, exist_ok=True)
+                    (self._own / stage).touch()
+                file = stack.enter_context((self._own / stage).open("r+b", buffering=0))
                 try:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
                     raise RuntimeError(f"another calibration is using the checkpoint {self.folder}") from None
                 stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # a loader's workers hold the file too
                 self.tables[stage] = Table(self._space, file=file)
+            stack.push(self._leave)
             if self._record.exists():
                 self._restore()
-            self._files = stack.pop_all()
+            self._group.wait()  # none writes if one refuses
+            self._stack = stack.pop_all()
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        with self._files:
-            if error is not None and self._is_new:
-                with suppress(OSError):  # the disk may be full, and the last record still holds
-                    self._commit()
-            if error is None or not self._record.exists():
-                for path in self._record, *self._paths.values():
-                    path.unlink(missing_ok=True)
-                with suppress(OSError):  # other files are left alone
-                    self.folder.rmdir()
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._stack.__exit__(kind, error, traceback)
 
     def fill(self, stage: str, batches: Iterable[Batch], work: Callable[[Batch], Columns]) -> Iterator[int]:
         """Appends the work on each field that the stage's table lacks. Yields the size of each batch."""
@@ -86,7 +82,8 @@ class Checkpoint:
                 if saved.get("is_whole"):
                     self._refuse("fewer fields")
                 start, columns = table.end, work(new)
-                self._probes.setdefault(stage, _probe(columns))
+                if not table.segments:
+                    self._probes[stage] = _probe(columns)
                 table.append(columns)
                 data, crc = checksums(new, data), _crc(table, start, crc)
                 self._advance(stage, {"segments": _described(table), "crc": crc, "data": data})
@@ -97,6 +94,22 @@ class Checkpoint:
         if stage in self._stages:
             self._advance(stage, self._stages[stage] | {"is_whole": True})
 
+    def _leave(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and self._is_new:
+            with suppress(OSError):  # the disk may be full, and the last record still holds
+                self._commit()
+        if error is None or not self._record.exists():
+            for path in (
+                self._record,
+                *(self._own / stage for stage in _STAGES),
+                *self._own.glob(".*.partial"),
+            ):
+                path.unlink(missing_ok=True)
+            with suppress(OSError):  # other files are left alone
+                self._own.rmdir()
+                if self._made_folder:
+                    self.folder.rmdir()
+
     def _advance(self, stage: str, state: dict[str, Any]) -> None:
         self._stages[stage], self._is_new = state, True
         if (start := time.monotonic()) >= self._due:
@@ -105,11 +118,12 @@ class Checkpoint:
             self._due = now + min(_PATIENCE * (now - start), _LONGEST_WAIT)
 
     def _commit(self) -> None:
+        header = {"settings": self.settings, "stages": self._stages, "made_folder": self._made_folder}
         with naming(self.folder):
             for table in self.tables.values():
                 assert table.file is not None
                 os.fsync(table.file.fileno())
-            FORMAT.write(self._record, self._probes, {"settings": self.settings, "stages": self._stages})
+            FORMAT.write(self._record, self._probes, header)
         self._is_new = False
 
     def _restore(self) -> None:
@@ -117,7 +131,7 @@ class Checkpoint:
         for name, value in self.settings.items():
             if header["settings"].get(name) != value:
                 self._refuse(f"another {name}")
-        self._stages = header["stages"]
+        self._stages, self._made_folder = header["stages"], header["made_folder"]
         for stage, state in self._stages.items():
             table = self.tables[stage]
             table.segments = [
@@ -128,8 +142,8 @@ class Checkpoint:
                 )
                 for offset, rows, layout in state["segments"]
             ]
-            if self._paths[stage].stat().st_size < table.end or _crc(table, 0, 0) != state["crc"]:
-                raise ValueError(f"{self._paths[stage]} is damaged: delete {self.folder} to start again")
+            if (self._own / stage).stat().st_size < table.end or _crc(table, 0, 0) != state["crc"]:
+                raise ValueError(f"{self._own / stage} is damaged: delete {self.folder} to start again")
 
     def _refuse(self, difference: str) -> NoReturn:
         self._is_new = False

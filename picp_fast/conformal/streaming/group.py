@@ -15,14 +15,14 @@ from picp_fast.conformal.checks import FieldError
 T = TypeVar("T")
 
 _READY, _BUSY, _FAILED = range(3)
-_POLL_SECONDS = 1.0
+_POLL_SECONDS = 3.0  # each makes the processes wait for the slowest one's batch
 
 
 class Group:
     """Inside `with group:`, an error on one process is raised on all.
 
     Each exchange begins with a roll call. A process that fails answers the others' next one with its
-    error, wherever they are. A busy one answers every second, so that no wait reaches the backend's timeout.
+    error, wherever they are. A busy one answers now and then, so that no wait reaches the backend's timeout.
     """
 
     def __init__(self, is_distributed: bool = False) -> None:
