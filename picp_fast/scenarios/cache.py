@@ -61,7 +61,7 @@ def _header(path: Path, fields: tuple[Tensor, Tensor]) -> dict[str, str]:
 @cache
 def _code() -> str:
     package, digest = Path(__file__).parents[1], hashlib.sha256()
-    for part in "scenarios", "physics", "ops/banded", "ops/diffusion", "ops/elasticity":
+    for part in "scenarios", "physics", "ops/banded", "ops/diffusion", "ops/elasticity", "ops/steady":
         for path in sorted((package / part).glob("*.py")):
             digest.update(path.read_bytes())
     return " ".join([digest.hexdigest(), *map(metadata.version, ["numpy", "scipy", "torch"])])
