@@ -1,23 +1,38 @@
-"""Multigrid against pyamg, and the generators. pyamg takes too long for the rounds of `python -m bench`."""
+"""Multigrid against pyamg, which takes too long for `python -m bench`, and work that has no peer."""
 
+import re
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
+import torch
 import typer
 from scipy import sparse
 
+import picp_fast as pf
+from picp_fast.physics.boundaries import FACES
 from picp_fast.scenarios import SCENARIOS
 
 TOLERANCE = 1e-8
+# Batch, then grid.
+UNTUNED = [
+    (1, 64, 64),
+    (20, 64, 64),
+    (8, 101, 103),
+    (64, 1021),
+    (1, 1000003),
+    (1, 127, 131, 67),
+    (1, 256, 256, 256),
+]
 app = typer.Typer(help=__doc__, add_completion=False)
 
 
-def timed(run: Callable[[], Any]) -> tuple[float, Any]:
-    """The best time of as many runs as start within a second, and the result."""
+def timed(run: Callable[[], Any], seconds: float = 1) -> tuple[float, Any]:
+    """The best time of as many runs as start within `seconds`, and the result."""
     times: list[float] = []
-    while sum(times) < 1:
+    while sum(times) < seconds:
         start = time.perf_counter()
         result = run()
         times.append(time.perf_counter() - start)
@@ -57,6 +72,62 @@ def multigrid(
             if not np.linalg.norm(v - expected) < 1e-6 * np.linalg.norm(expected):
                 raise AssertionError(f"pyamg's {name} solution differs from ours")
             print(f"  pyamg {name}: {theirs * 1e3:.1f} ms, {theirs / ours:.1f}x", flush=True)
+
+
+def features(batch: int, *grid: int) -> dict[str, Callable[[], Any]]:
+    """A call of each equation's methods, on the grids that it takes."""
+    d, k = len(grid), pf.Channel(0)
+    x, u, snapshots = torch.rand(batch, 1, *grid) + 0.5, *(torch.randn(batch, c, *grid) for c in (1, 4))
+
+    def gradient(physics: Any, u: torch.Tensor, by_x: bool = False) -> Callable[[], Any]:
+        leaves = x.detach().requires_grad_(by_x), u.detach().requires_grad_()
+        return lambda: torch.autograd.grad(physics(*leaves), leaves[not by_x :], u)
+
+    diffusion, robin = pf.Diffusion(k, 1.0), pf.Diffusion(k, 1.0, pf.Robin(2.0, 1.0))
+    calls = {
+        "one pass: x + u": partial(torch.add, x, u, out=torch.empty_like(u)),
+        "diffusion": partial(diffusion, x, u),
+        "diffusion, Robin walls": partial(robin, x, u),
+        "diffusion, periodic": partial(pf.Diffusion(k, 1.0, pf.Periodic()), x, u),
+        "diffusion, varying walls": partial(pf.Diffusion(k, 1.0, pf.Dirichlet(k), layout="node"), x, u),
+        "diffusion, gradient": gradient(diffusion, u),
+        "diffusion, Robin, gradient": gradient(robin, u),
+        "diffusion, estimate": partial(diffusion.estimate_error, x, u),
+        "diffusion, check": partial(diffusion.check, x, u),
+        "diffusion, solve": partial(diffusion.solve, x, tolerance=max(1e-6, 1e-15 * max(grid) ** 2)),
+        "laplacian": partial(pf.FiniteDifferences().laplacian, u),
+    }
+    if d > 1:
+        walls = dict.fromkeys(FACES[: 2 * d], pf.Neumann()) | {"x-": pf.Dirichlet(), "x+": pf.Neumann(1.0)}
+        beam, v = pf.Elasticity(k, boundary=walls), snapshots[:, :d].contiguous()
+        calls["elasticity"], calls["elasticity, estimate"] = (
+            partial(beam, x, v),
+            partial(beam.estimate_error, x, v),
+        )
+        calls["elasticity, gradient"] = gradient(beam, v)
+        calls["elasticity, gradient by E too"] = gradient(beam, v, by_x=True)
+    if d < 3:
+        flow = (pf.Burgers if d == 1 else pf.Vorticity)(viscosity=0.1, time_step=0.1)
+        calls["Burgers or vorticity, 4 steps"] = partial(flow, x, snapshots)
+        calls["Burgers or vorticity, gradient"] = gradient(flow, snapshots)
+        calls["Burgers or vorticity, estimate"] = partial(flow.estimate_error, x, snapshots)
+    return calls
+
+
+@app.command()
+def physics(
+    only: Annotated[str, typer.Option("-k", help="Time the calls that match this regex.")] = "",
+) -> None:
+    """Milliseconds for each equation's methods, on shapes that nobody tuned for."""
+    table: dict[str, dict[tuple[int, ...], str]] = {}
+    for shape in UNTUNED:
+        for name, call in features(*shape).items():
+            if re.search(only, name):
+                call()
+                table.setdefault(name, {})[shape] = f"{timed(call, 0.05)[0] * 1e3:.3f}"
+    print(" " * 32 + "".join(f"{'x'.join(map(str, shape)):>15}" for shape in UNTUNED))
+    for name, row in table.items():
+        print(f"{name:<32}" + "".join(f"{row.get(shape, ''):>15}" for shape in UNTUNED))
 
 
 @app.command()

@@ -15,8 +15,7 @@ PICP_INLINE void finish(Output out, Index at, Floats sum, int count) {
 // With a count of `Taps` known, their weights and addresses stay in registers.
 template <int Taps>
 void combine_rows(const Matrix m, const float* x, Index outer, Index inner, const Output out, Worker worker) {
-  constexpr Index strip = 4096;
-  const Index strips = ceil_div(inner, strip);
+  const Index strip = even_piece(inner, 4096), strips = ceil_div(inner, strip);
   const auto [first, last] = worker.share(outer * strips * m.rows);
   for (Index i = first; i < last;) {
     const Index block = i / m.rows / strips, begin = i / m.rows % strips * strip;
@@ -39,9 +38,8 @@ void combine_rows(const Matrix m, const float* x, Index outer, Index inner, cons
 
 // Lane i of the result is from[places[i]].
 PICP_INLINE Floats gather(const float* from, Ints places) {
-  return [&]<int... I>(std::integer_sequence<int, I...>) PICP_INLINE_LAMBDA {
-    return Floats{from[places[I]]...};
-  }(std::make_integer_sequence<int, lanes>{});
+  return [&]<int... I>(std::integer_sequence<int, I...>)
+             PICP_INLINE_LAMBDA { return Floats{from[places[I]]...}; }(std::make_integer_sequence<int, lanes>{});
 }
 
 // The same, where all places lie within two vectors of `from`, of which `readable` floats exist.
@@ -65,15 +63,19 @@ PICP_INLINE void combine_lines(const Matrix m, const float* x, const float* end,
     const Floats weights = load(m.weights + entry, count);
     const Index least = m.columns[entry];
     Ints places = splat(m.columns[entry]);
-    if (count == lanes) places = load(m.columns + entry);
-    else std::memcpy(&places, m.columns + entry, count * sizeof(std::int32_t));
+    if (count == lanes)
+      places = load(m.columns + entry);
+    else
+      std::memcpy(&places, m.columns + entry, count * sizeof(std::int32_t));
     places -= m.columns[entry];
     const bool near = sum((places < 0) | (places >= 2 * lanes) ? splat(1.f) : Floats{}) == 0;
     auto add = [&](auto pick) PICP_INLINE_LAMBDA {
       unroll<Lines>([&](auto j) PICP_INLINE_LAMBDA { sums[j] += weights * pick(x + j * m.width + least); });
     };
-    if (near) add([&](const float* from) PICP_INLINE_LAMBDA { return gather_near(from, places, end - from); });
-    else add([&](const float* from) PICP_INLINE_LAMBDA { return gather(from, places); });
+    if (near)
+      add([&](const float* from) PICP_INLINE_LAMBDA { return gather_near(from, places, end - from); });
+    else
+      add([&](const float* from) PICP_INLINE_LAMBDA { return gather(from, places); });
   }
   unroll<Lines>([&](auto j) PICP_INLINE_LAMBDA { finish(out, j * m.rows + row, sums[j], count); });
 }
@@ -85,7 +87,8 @@ void combine_points(const Matrix m, const float* x, Index outer, const Output ou
   const auto [first, last] = worker.share(ceil_div(outer, batch) * vectors);
   for (Index i = first, line = first / vectors * batch, row = first % vectors * lanes; i < last; ++i) {
     auto from = [&](Index j) { return Output{out.data + j * m.rows, out.scale, out.adds}; };
-    if (line + batch <= outer) combine_lines<batch>(m, x + line * m.width, end, row, from(line));
+    if (line + batch <= outer)
+      combine_lines<batch>(m, x + line * m.width, end, row, from(line));
     else
       for (Index j = line; j < outer; ++j) combine_lines<1>(m, x + j * m.width, end, row, from(j));
     if ((row += lanes) >= m.rows) row = 0, line += batch;

@@ -128,8 +128,10 @@ void Cycle::find_gain(Level& level, const Grid& grid) {
     const Index points = grid.points.count();
     apply(grid.around, coefficient_shape(level.system), 1, level.k, {level.e});
     for (int c = 0; c < plan_.channels; ++c)
-      for_each_index(points, threads_, [bound = level.gain + c * points, around = level.e, factor = grid.factors[c]](
-                                           Index i) { bound[i] = factor * around[i]; });
+      for_each_index(points, threads_,
+                     [bound = level.gain + c * points, around = level.e, factor = grid.factors[c]](Index i) {
+                       bound[i] = factor * around[i];
+                     });
   } else {
     interior_bound(level.system, level.e, level.gain, threads_);
   }

@@ -39,7 +39,8 @@ PICP_INLINE V wall_term(const auto& weights, Point<V> p) {
 
 // Each face's flux is computed once, by the point below it, and handed to the point above: in a register along
 // the row, and in a buffer of one row or one plane along the leading axes.
-template <int Dimensions, bool Harmonic, class T>
+// A `Bare` call has no field but u and k, and fits in cache. Asking at each vector would slow it by a quarter.
+template <int Dimensions, bool Harmonic, bool Bare, class T>
 bool residual_share(const Problem<T> problem, const Source<T> source, Fields<T> truth, const Output<T> out,
                     Worker worker) {
   using V = Vector<T>;
@@ -54,14 +55,14 @@ bool residual_share(const Problem<T> problem, const Source<T> source, Fields<T> 
 
   for_each_row<Dimensions>(problem.grid, worker, [&](const auto row) PICP_INLINE_LAMBDA {
     const T *u = row.in(problem.u), *k = row.in(problem.k);
-    const T *f = source.fields.data ? row.in(source.fields) : nullptr, *y = truth.data ? row.in(truth) : nullptr;
+    const T* f = !Bare && source.fields.data ? row.in(source.fields) : nullptr;
+    const T* y = !Bare && truth.data ? row.in(truth) : nullptr;
     const Index start = row.field * problem.grid.points() + row.offset;
     T* const handed[2] = {buffer + (1 + row.at[1]) * pitch, buffer};
     const Weights<T> weights[2] = {row.weights(axes, 0), row.weights(axes, 1)};
     const bool pinned = !row.inner && (weights[0].scale == 0 || weights[1].scale == 0);
-    auto point = [&](auto span, Index offset) PICP_INLINE_LAMBDA {
-      return Point<V>{span.load(u + offset), span.load(k + offset)};
-    };
+    auto point = [&](auto span, Index offset)
+                     PICP_INLINE_LAMBDA { return Point<V>{span.load(u + offset), span.load(k + offset)}; };
 
     // Fluxes that nobody has handed over.
     for_each_leading_axis<Dimensions>([&](int a) PICP_INLINE_LAMBDA {
@@ -75,10 +76,10 @@ bool residual_share(const Problem<T> problem, const Source<T> source, Fields<T> 
       previous = flux<Harmonic, V>({splat(u[x - 1]), splat(k[x - 1])}, {splat(u[x]), splat(k[x])});
 
     for_each_span<T>(row, width, [&](auto span) PICP_INLINE_LAMBDA {
-      traffic.prefetch(span.x + row.ahead(), u, k);
+      if (!Bare) traffic.prefetch(span.x + row.ahead(), u, k);
       if (f) traffic.prefetch(span.x, f);
       if (y) traffic.prefetch(span.x, y);
-      if (out.gain) traffic.prefetch(start + span.x, out.gain);
+      if (!Bare && out.gain) traffic.prefetch(start + span.x, out.gain);
       const Point<V> p = point(span, 0);
       check.add(span.filled(p.k, 1));
 
@@ -103,10 +104,10 @@ bool residual_share(const Problem<T> problem, const Source<T> source, Fields<T> 
       } else {
         r = pinned ? mismatch : balance + axes[2].inner.scale * inflow;
       }
-      if (out.gain) r = p.u + out.weight * span.load(out.gain + start) * r;
+      if (!Bare && out.gain) r = p.u + out.weight * span.load(out.gain + start) * r;
       if constexpr (std::is_same_v<T, float>)
         if (y) r = abs(span.load(y) - p.u) / (1 + out.weight * abs(r));
-      traffic.store(span, out.data + start, r);
+      Bare ? span.store(out.data + start, r) : traffic.store(span, out.data + start, r);
     });
   });
   return check.passed();
@@ -115,7 +116,8 @@ bool residual_share(const Problem<T> problem, const Source<T> source, Fields<T> 
 // With w = cotangent · scale, a face between points i and j adds k_face (u_j - u_i)(w_i - w_j) to the sum, unless
 // another axis pins them. Each point gathers the derivatives of its own faces and walls.
 template <int Dimensions, bool Harmonic>
-void gradients_share(const Problem<float> problem, Fields<float> cotangent, float* u_gradient, float* k_gradient, Worker worker) {
+void gradients_share(const Problem<float> problem, Fields<float> cotangent, float* u_gradient, float* k_gradient,
+                     Worker worker) {
   const auto& axes = problem.grid.axes;
   const Traffic traffic(problem.grid, u_gradient, k_gradient);
 
@@ -187,9 +189,13 @@ void specialised(const auto& problem, int threads, Body&& body) {
 
 template <class T>
 bool residual(const Problem<T>& problem, Source<T> source, Fields<T> truth, Output<T> out, int threads) {
+  const bool bare = !source.fields.data && !truth.data && !out.gain && !Traffic(problem.grid, out.data).large();
   std::atomic<bool> positive = true;
   specialised(problem, threads, [&]<int Dimensions, bool Harmonic>(Worker worker) {
-    if (!residual_share<Dimensions, Harmonic>(problem, source, truth, out, worker)) positive = false;
+    constexpr bool common = Harmonic && std::is_same_v<T, float>;  // and so worth compiling twice
+    const auto share =
+        bare ? residual_share<Dimensions, Harmonic, common, T> : residual_share<Dimensions, Harmonic, false, T>;
+    if (!share(problem, source, truth, out, worker)) positive = false;
   });
   return positive;
 }
@@ -197,7 +203,8 @@ bool residual(const Problem<T>& problem, Source<T> source, Fields<T> truth, Outp
 template bool residual(const Problem<float>&, Source<float>, Fields<float>, Output<float>, int);
 template bool residual(const Problem<double>&, Source<double>, Fields<double>, Output<double>, int);
 
-void gradients(const Problem<float>& problem, Fields<float> cotangent, float* u_gradient, float* k_gradient, int threads) {
+void gradients(const Problem<float>& problem, Fields<float> cotangent, float* u_gradient, float* k_gradient,
+               int threads) {
   specialised(problem, threads, [&]<int Dimensions, bool Harmonic>(Worker worker) {
     gradients_share<Dimensions, Harmonic>(problem, cotangent, u_gradient, k_gradient, worker);
   });

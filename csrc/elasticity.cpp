@@ -108,13 +108,14 @@ bool layer(const Problem<T>& problem, const Load<T>& load, Index field, Index z,
       if (span.tail) scale = lane_numbers<T>() == span.count - 1 ? 2 * scale : scale;
 
       unroll<D>([&](auto a) PICP_INLINE_LAMBDA {
-        auto slot = [&](Index row) PICP_INLINE_LAMBDA {
-          return buffer + ((row * pitch + span.x) * D + a * lanes_of<T>) * rows;
-        };
+        auto slot = [&](Index row)
+                        PICP_INLINE_LAMBDA { return buffer + ((row * pitch + span.x) * D + a * lanes_of<T>)*rows; };
         const auto face = hand_over<D>(force<D, a>(modes, problem.couplings, e), slot(1 + y - first_row), z == 0);
         Corners<1, V> edge;
-        if constexpr (D == 3) edge = hand_over<2>(face, slot(0), y == 0);
-        else edge = face;
+        if constexpr (D == 3)
+          edge = hand_over<2>(face, slot(0), y == 0);
+        else
+          edge = face;
         const V upper = edge[0] + edge[1], node = edge[0] - edge[1] + shift_in(previous[a], upper);
         previous[a] = upper;
         if (!out.data || y < strip.begin) return;

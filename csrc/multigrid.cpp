@@ -14,8 +14,10 @@ class Solver {
   Solver(const Plan& plan, Arena& arena, int threads)
       : cycle_(plan, arena, threads), size_(plan.channels * plan.grids[0].points.count()), threads_(threads) {
     volumes_ = arena.take<float>(size_), direction_ = arena.take<float>(size_);
-    if constexpr (std::is_same_v<T, float>) r_ = left_ = cycle_.finest().r;  // a single pass can overwrite it
-    else r_ = arena.take<T>(size_), left_ = arena.take<T>(size_);
+    if constexpr (std::is_same_v<T, float>)
+      r_ = left_ = cycle_.finest().r;  // a single pass can overwrite it
+    else
+      r_ = arena.take<T>(size_), left_ = arena.take<T>(size_);
   }
 
   // `proceed` is asked before each cycle.
@@ -72,7 +74,9 @@ class Solver {
       cycle_.run();
       const double product = dot(r, level.e);
       if (taken > 0)
-        each([z = level.e, last = direction_, kept = float(ratio(product, previous))](Index i) { z[i] += kept * last[i]; });
+        each([z = level.e, last = direction_, kept = float(ratio(product, previous))](Index i) {
+          z[i] += kept * last[i];
+        });
       std::swap(direction_, level.e), previous = product;
       const float *direction = direction_, *change = level.spare;
       absorbing_balance(level.system, direction, {}, level.spare);
@@ -155,8 +159,8 @@ std::optional<Failure> correct(const Plan& plan, const System<T>& system, Fields
   return std::ranges::min(failures, {}, [&](auto& failure) { return failure ? failure->field : system.batch; });
 }
 
-#define PICP_INSTANTIATE(T)                                                                                     \
-  template Index workspace_bytes<T>(const Plan&, Index, int);                                                   \
+#define PICP_INSTANTIATE(T)                                                                                         \
+  template Index workspace_bytes<T>(const Plan&, Index, int);                                                       \
   template std::optional<Failure> correct(const Plan&, const System<T>&, Fields<T>, const Sources<T>&, const Goal&, \
                                           T*, std::byte*, const std::function<void()>&, int);
 PICP_INSTANTIATE(float)

@@ -31,7 +31,8 @@ inline int threads_for(int threads, double operations) {
   return int(std::clamp(operations / operations_per_thread, 1.0, double(std::max(threads, 1))));
 }
 
-// Whether this process was forked from one whose kernels had started threads. GCC's OpenMP would wait for them for ever.
+// Whether this process was forked from one whose kernels had started threads. GCC's OpenMP would wait for them for
+// ever.
 inline bool threads_are_lost() {
   static bool lost = false;
   [[maybe_unused]] static const int watching = pthread_atfork(nullptr, nullptr, [] { lost = true; });

@@ -56,12 +56,14 @@ constexpr int lanes = lanes_of<float>;
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
+// The length of about equal pieces of `length`, in whole cache lines of floats, that are at most `most` long.
+constexpr Index even_piece(Index length, Index most) { return round_up(ceil_div(length, ceil_div(length, most)), 16); }
+
 // Calls body(0) .. body(Count - 1) with compile-time indices, so that arrays stay in registers.
 template <int Count, class Body>
 PICP_INLINE void unroll(Body&& body) {
-  [&]<int... I>(std::integer_sequence<int, I...>) PICP_INLINE_LAMBDA {
-    (body(std::integral_constant<int, I>{}), ...);
-  }(std::make_integer_sequence<int, Count>{});
+  [&]<int... I>(std::integer_sequence<int, I...>)
+      PICP_INLINE_LAMBDA { (body(std::integral_constant<int, I>{}), ...); }(std::make_integer_sequence<int, Count>{});
 }
 
 template <class T>
@@ -122,7 +124,9 @@ PICP_INLINE void store(float* to, Floats v, int count) {
 #endif
 
 #if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
-PICP_INLINE Vector<double> load(const double* from, int count) { return _mm512_maskz_loadu_pd((1u << count) - 1, from); }
+PICP_INLINE Vector<double> load(const double* from, int count) {
+  return _mm512_maskz_loadu_pd((1u << count) - 1, from);
+}
 PICP_INLINE void store(double* to, Vector<double> v, int count) { _mm512_mask_storeu_pd(to, (1u << count) - 1, v); }
 #else
 [[gnu::noinline]] inline Vector<double> load(const double* from, int count) {

@@ -94,7 +94,8 @@ void add_walls(const System<T>& system, const T* u, Output<T> out, int threads) 
     const bool varies = wall.value[0].data;
     const bool pushes = system.couplings ? !std::ranges::all_of(wall.value, &Values<T>::zero) : varies;
     if (wall.kind == Kind::neumann && pushes)
-      for_each_site(system, wall, threads, [&, factor = T(1 / wall.width())](Site s) { add(s, factor * s.value(wall)); });
+      for_each_site(system, wall, threads,
+                    [&, factor = T(1 / wall.width())](Site s) { add(s, factor * s.value(wall)); });
     if (wall.kind == Kind::dirichlet && varies && !wall.pins())
       for_each_site(system, wall, threads, [&, conductance = T(weights(wall).conductance)](Site s) {
         add(s, conductance * system.k.data[s.point] * s.value(wall));
@@ -158,9 +159,8 @@ template <class T>
 void fold(const System<T>& system, T* field, int threads) {
   for (const auto& wall : system.walls())
     if (wall.kind == Kind::twin && !wall.upper)
-      for_each_site(system, wall, threads, [=](Site s) {
-        field[s.at] = field[s.at + s.across] = (field[s.at] + field[s.at + s.across]) / 2;
-      });
+      for_each_site(system, wall, threads,
+                    [=](Site s) { field[s.at] = field[s.at + s.across] = (field[s.at] + field[s.at + s.across]) / 2; });
 }
 
 // Where pinning walls meet, each has the weight 1 / h² that it has in the residual.
@@ -186,11 +186,10 @@ void constrain(const System<T>& system, T* u, int threads) {
 void interior_bound(const System<float>& system, float* spare, float* bound, int threads) {
   const Shape n = system.points;
   parallel(threads_for(threads, 2.0 * n.count()), [&](Worker worker) {
-    const auto [first, last] = worker.share(n[0] * n[1]);
-    for (Index row = first; row < last; ++row) {
-      float* signs = spare + row * n[2];
-      const int parity = (row / n[1] + row % n[1]) & 1;
-      for (Index x = 0; x < n[2]; ++x) signs[x] = float(1 - 2 * ((int(x & 1) + parity) & 1));
+    const auto [first, last] = worker.share(n.count());
+    for (Index i = first, row = first / n[2]; i < last; ++row) {
+      const Index parity = row / n[1] + row % n[1] - row * n[2];
+      for (const Index end = std::min(last, (row + 1) * n[2]); i < end; ++i) spare[i] = (i + parity) & 1 ? -1 : 1;
     }
   });
   interior<float>(system, {spare}, {}, {bound}, threads);

@@ -80,12 +80,12 @@ struct Row {
 template <int Dimensions, class Body>
 PICP_INLINE void for_each_row(const auto& grid, Worker worker, Body&& body) {
   const Index depth = Dimensions == 3 ? grid.axes[0].points : 1, height = Dimensions >= 2 ? grid.axes[1].points : 1;
-  const Index width = grid.axes[2].points, strips = ceil_div(width, strip_width);
+  const Index width = grid.axes[2].points, strip = even_piece(width, strip_width), strips = ceil_div(width, strip);
   const auto [first, last] = worker.share(grid.batch * strips * depth * height);
 
   for (Index plane = first / height; plane * height < last; ++plane) {
     const Index z = plane % depth, field = plane / depth / strips;
-    const Index begin = plane / depth % strips * strip_width, end = std::min(begin + strip_width, width);
+    const Index begin = plane / depth % strips * strip, end = std::min(begin + strip, width);
     const Index below = z > 0 ? height * width : 0, above = z < depth - 1 ? height * width : 0;
     const Index walked = plane * height - first, stop = std::min(height, last - plane * height);
     auto offset = [&](Index y) { return (z * height + y) * width; };
@@ -132,17 +132,11 @@ struct Span {
   int count;
 
   PICP_INLINE V load(const T* row) const { return Tail ? picp::load(row + x, count) : picp::load(row + x); }
-  PICP_INLINE void store(T* row, V v) const {
-    Tail ? picp::store(row + x, v, count) : picp::store(row + x, v);
-  }
+  PICP_INLINE void store(T* row, V v) const { Tail ? picp::store(row + x, v, count) : picp::store(row + x, v); }
   // v, with `fill` in the lanes past the end of the row.
-  PICP_INLINE V filled(V v, T fill) const {
-    return Tail ? (lane_numbers<T>() < count ? v : splat(fill)) : v;
-  }
+  PICP_INLINE V filled(V v, T fill) const { return Tail ? (lane_numbers<T>() < count ? v : splat(fill)) : v; }
   // The neighbours along the row of `centre`, which was loaded from here.
-  PICP_INLINE V left(const T* row, V centre) const {
-    return shift_in(splat(row[x > 0 ? x - 1 : 0]), centre);
-  }
+  PICP_INLINE V left(const T* row, V centre) const { return shift_in(splat(row[x > 0 ? x - 1 : 0]), centre); }
   PICP_INLINE V right(const T* row, V centre) const {
     if constexpr (!Tail) return picp::load(row + x + 1);
     return lane_numbers<T>() < count - 1 ? shuffle<[](int i) { return i + 1; }>(centre, centre) : centre;
@@ -196,6 +190,8 @@ class Traffic {
         streams_(large_ && !sanitized &&
                  (std::uintptr_t(out) | std::uintptr_t(second_out) | sizeof(T) * grid.axes[2].points) % 64 == 0) {}
 
+  bool large() const { return large_; }
+
   PICP_INLINE void prefetch(Index offset, auto... rows) const {
     if (large_) (__builtin_prefetch(rows + offset + 512), ...);
   }
@@ -207,9 +203,7 @@ class Traffic {
   }
   ~Traffic() { _mm_sfence(); }
 #else
-  PICP_INLINE void store(auto span, T* row, Vector<T> v) const {
-    span.store(row, v);
-  }
+  PICP_INLINE void store(auto span, T* row, Vector<T> v) const { span.store(row, v); }
 #endif
 
  private:

@@ -23,7 +23,8 @@ template <class T>
 stencil::Fields<T> fields(const BatchOf<T>& tensor) {
   Index packed = 1;
   for (auto dim = tensor.ndim() - 1; dim >= 1; packed *= tensor.shape(dim--))
-    require(tensor.size() == 0 || tensor.shape(dim) == 1 || tensor.stride(dim) == packed, "stencil: a field is strided");
+    require(tensor.size() == 0 || tensor.shape(dim) == 1 || tensor.stride(dim) == packed,
+            "stencil: a field is strided");
   return {tensor.data(), tensor.stride(0)};
 }
 

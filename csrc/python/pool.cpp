@@ -73,7 +73,8 @@ class Pool {
     }
   }
 
-  // The most recent first: it may still be in cache. Blocks move between the lists with no allocation, which could fail.
+  // The most recent first: it may still be in cache. Blocks move between the lists with no allocation, which could
+  // fail.
   std::list<Block> idle_, lent_;
   Index idle_bytes_ = 0, lent_bytes_ = 0, peak_bytes_ = 0;
 };

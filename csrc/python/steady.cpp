@@ -32,7 +32,8 @@ multigrid::Separable separable(const Tables& tables, steady::Shape from, steady:
   for (int axis = 0, given = int(tables.size()) - 3; axis < 3; ++axis, ++given) {
     if (given >= 0 && tables[given])
       map[axis] = matrix_of(std::get<0>(*tables[given]), std::get<1>(*tables[given]), to[axis], from[axis]);
-    else require(from[axis] == to[axis], "multigrid: an axis lacks its matrix");
+    else
+      require(from[axis] == to[axis], "multigrid: an axis lacks its matrix");
   }
   return map;
 }

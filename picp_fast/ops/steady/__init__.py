@@ -15,8 +15,9 @@ from picp_fast.ops.fields import direct, require_positive, unobserved
 from picp_fast.ops.steady import cpu, multigrid
 from picp_fast.ops.steady.elements import Elements
 from picp_fast.ops.steady.multigrid import Failure, Goal
-from picp_fast.ops.steady.system import Line, System, Values, Wall, as_tensor, components, joined
+from picp_fast.ops.steady.system import System
 from picp_fast.ops.steady.volumes import Volumes, stencil_of
+from picp_fast.ops.steady.walls import Line, Values, Wall, as_tensor, components, joined
 
 __all__ = [
     "Elements", "Goal", "Line", "System", "Values", "Volumes", "Wall",
@@ -52,8 +53,10 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         _ = ctx.saved_tensors  # raises if one of them has been changed since
         with dispatch.backend("reference" if dispatch.transforms_active() else ctx.backend):
-            du, df = ctx.system.transposed(cotangent, lambda system, v: residual(system, v, 0.0))
-        return du, df if ctx.needs_input_grad[1] else None, None, None
+            du, df = ctx.system.transposed(
+                cotangent, lambda system, v: residual(system, v, 0.0), ctx.needs_input_grad[1]
+            )
+        return du, df, None, None
 
 
 def correct(system: System, u: Tensor, source: Values, goal: Goal) -> tuple[Tensor, Failure | None]:

@@ -3,63 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
 
-# A "twin" is a periodic wall whose points are stored on both sides.
-Kind = Literal["dirichlet", "neumann", "robin", "periodic", "twin"]
-
-
-# A number, a tensor, or one of those for each component. `joined` turns the last into a tensor.
-Values: TypeAlias = Tensor | float | tuple[Tensor | float, ...]
-
-
-class Line(NamedTuple):
-    """The points along one axis. Gaps are in spacings."""
-
-    points: int
-    spacing: float
-    lower_gap: float
-    upper_gap: float
-
-    @property
-    def intervals(self) -> int:
-        """How many spacings make up the axis."""
-        return self.points if self.upper_gap else self.points - 1
-
-
-class Wall(NamedTuple):
-    """A condition on one face. Its tensors have the shape of the layer of points nearest that face."""
-
-    dim: int
-    end: int  # 0 or -1
-    gap: float  # to that layer, in spacings
-    spacing: float
-    kind: Kind
-    value: Any = 0.0  # Values
-    transfer: Tensor | float = 0.0
-
-    def layer(self, field: Tensor) -> Tensor:
-        return field.narrow(self.dim, self.end, 1)
-
-    def opposite(self, field: Tensor) -> Tensor:
-        return field.narrow(self.dim, -1 - self.end, 1)
-
-    @property
-    def pins(self) -> bool:
-        """Whether the layer's values are prescribed."""
-        return self.kind == "dirichlet" and self.gap == 0
-
-    @property
-    def share(self) -> float:
-        """The width of the layer's volumes, in spacings. They reach the wall where the flux is known."""
-        return 1.0 if self.kind in ("dirichlet", "periodic") else self.gap + 0.5
-
-    @property
-    def width(self) -> float:
-        return self.share * self.spacing
+from picp_fast.ops.steady.walls import Kind, Line, Wall, components, joined
 
 
 @dataclass
@@ -136,7 +85,7 @@ class System:
         """The balance, with 2k(g - u)/h² where a point should have the value g of a wall or of its twin."""
         if self.in_kernel:
             return self.interior(u, source)
-        r, pinning = self.balance(u, source), [wall for wall in self.walls if wall.pins]
+        r, pinning = self.balance(u, source), self.pinning()
 
         def pull(wall: Wall, value: Tensor | float) -> None:
             wall.layer(r).add_(wall.layer(self.k) * (value - wall.layer(u)), alpha=2 / wall.spacing**2)
@@ -150,16 +99,16 @@ class System:
         return r
 
     def transposed(
-        self, cotangent: Tensor, residual: Callable[[Self, Tensor], Tensor]
-    ) -> tuple[Tensor, Tensor]:
-        """The gradients of the residual by u and by the source. `residual` applies a system, with no source.
+        self, cotangent: Tensor, residual: Callable[[Self, Tensor], Tensor], by_source: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """The gradients of the residual by u and, if asked, by the source. `residual` applies a system.
 
         With its pins and twins set free, A is its own transpose but for the volumes.
         """
-        pinning, free = [wall for wall in self.walls if wall.pins], self.freed()
+        pinning, free = self.pinning(), self.freed()
         uneven = [wall for wall in free.walls if wall.share != 1]
         if not uneven:
-            return residual(free, cotangent), cotangent
+            return residual(free, cotangent), cotangent if by_source else None
         c = cotangent.clone(memory_format=torch.contiguous_format)
         for wall in pinning:
             wall.layer(c).zero_()
@@ -167,7 +116,8 @@ class System:
             (wall, wall.layer(self.k) * wall.layer(cotangent if wall.pins else c))
             for wall in pinning + self.twins()
         ]
-        v = self.fold(c).clone()
+        v = self.fold(c)
+        df = v.clone() if by_source else None
         for wall in uneven:
             wall.layer(v).div_(wall.share)
         du = residual(free, v)
@@ -177,7 +127,7 @@ class System:
             wall.layer(du).sub_(pull, alpha=2 / wall.spacing**2)
             if not wall.pins:
                 wall.opposite(du).add_(pull, alpha=2 / wall.spacing**2)
-        return du, c
+        return du, df
 
     def bound(self) -> Tensor:
         """A diagonal D with A ≤ D, so that the eigenvalues of A / D lie between 0 and 1."""
@@ -189,7 +139,10 @@ class System:
 
     def ends(self) -> tuple[tuple[Kind, float], ...]:
         """What multigrid's transfers need to know of the walls."""
-        return tuple([(wall.kind, wall.share) for wall in self.walls])
+        return tuple((wall.kind, wall.share) for wall in self.walls)
+
+    def pinning(self) -> list[Wall]:
+        return [wall for wall in self.walls if wall.pins]
 
     def twins(self) -> list[Wall]:
         return [wall for wall in self.walls if wall.kind == "twin"]
@@ -204,10 +157,7 @@ class System:
 
     def constrained(self, u: Tensor) -> Tensor:
         """A copy in which twins agree, and pinned points have the value that clears their residual."""
-        u, pinning = (
-            self.fold(u.clone(memory_format=torch.contiguous_format)),
-            [w for w in self.walls if w.pins],
-        )
+        u, pinning = self.fold(u.clone(memory_format=torch.contiguous_format)), self.pinning()
         weights = u.new_zeros(1, 1, *u.shape[2:])
         for wall in pinning:
             wall.layer(u).zero_()
@@ -261,19 +211,3 @@ class System:
             wall._replace(value=mapped(wall.value), transfer=mapped(wall.transfer)) for wall in self.walls
         ]
         return replace(self, walls=walls, k=function(self.k))
-
-
-def components(values: Values) -> tuple[Tensor | float, ...]:
-    return values if isinstance(values, tuple) else (values,)
-
-
-def as_tensor(values: Tensor | float, u: Tensor) -> Tensor:
-    return values if isinstance(values, Tensor) else u.new_full(u.shape[1:], values).expand(u.shape)
-
-
-def joined(values: Values, u: Tensor) -> Tensor | float:
-    if not isinstance(values, tuple):
-        return values
-    varies = any(isinstance(component, Tensor) for component in values)
-    scalar = u[:, :1] if varies else u[:1, :1]  # one field then serves the batch
-    return torch.cat([as_tensor(component, scalar) for component in values], 1).expand(u.shape)

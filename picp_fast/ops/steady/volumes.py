@@ -9,8 +9,9 @@ from torch import Tensor
 from picp_fast.ops import diffusion
 from picp_fast.ops.diffusion import reference
 from picp_fast.ops.diffusion.stencil import Axis, Weights, flatten
-from picp_fast.ops.steady.system import Line, System, Wall
+from picp_fast.ops.steady.system import System
 from picp_fast.ops.steady.transfers import average, coarse_walls
+from picp_fast.ops.steady.walls import Line, Wall
 
 
 @dataclass
