@@ -13,7 +13,7 @@ test_build = $(VENV)/bin/python -m pytest -q -x -p tests.other_builds --kernels 
 build = cmake -S csrc -B build/$1 -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python \
 	-Dnanobind_DIR=$$($(VENV)/bin/python -m nanobind --cmake_dir) $2 && cmake --build build/$1 -j 2 --target $3
 
-.PHONY: demo test test-peers test-sanitizers test-nehalem test-neon test-large bench gpu
+.PHONY: demo test test-peers test-sanitizers test-nehalem test-neon test-large test-install bench gpu
 
 demo: .venv-demo/installed
 	.venv-demo/bin/picp run darcy --out runs/darcy
@@ -48,9 +48,13 @@ test-neon: $(VENV)/installed build/aarch64/installed
 	cp build/neon/baseline.*.so build/neon/baseline.so
 	$(call test_build,neon,--emulator 'qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/bin/python3.11')
 
-# Tensors of more than 2³¹ elements. Needs 10 GiB of memory.
+# Tensors of more than 2³¹ elements. Needs 12 GiB of memory.
 test-large: $(VENV)/installed
 	$(VENV)/bin/pytest -q --large
+
+# From a wheel, an sdist and a git URL, each in a clean environment.
+test-install:
+	tests/install.sh $(PYTHON) $(TORCH)
 
 bench: $(VENV)/installed
 	$(VENV)/bin/python -m bench

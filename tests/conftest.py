@@ -21,7 +21,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
-    config.addinivalue_line("markers", "large: needs up to 10 GiB of memory, and runs only under --large")
+    config.addinivalue_line("markers", "large: needs up to 12 GiB of memory, and runs only under --large")
     config.addinivalue_line("markers", "not_interpreted: too slow for Triton's interpreter")
     config.addinivalue_line("markers", "xdist_group: tests that must not run at the same time")
     if config.getoption("--gpu") and not GPU:

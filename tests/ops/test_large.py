@@ -8,15 +8,22 @@ import ctypes
 import math
 import mmap
 import os
+from functools import partial
 
 import pytest
 import torch
 
 import picp_fast as pf
+from picp_fast.ops import elasticity
 from tests.support import relative_error
 
 pytestmark = pytest.mark.large
 PAST = 1 << 31
+
+
+@pytest.fixture(autouse=True)
+def _empty_pool():
+    pf.ops.release_memory()
 
 
 def ends(tensor, dim, length):
@@ -32,23 +39,25 @@ def with_random_ends(shape, dim, length):
     return tensor
 
 
-def assert_ends_agree(function, shape, dim, parameters=(), reach=0):
+def assert_ends_agree(function, shape, dim, parameters=(), reach=0, backward=True):
     """Compares the value and all gradients. A point sees others up to `reach` away along `dim`."""
     length = 1 if dim == 0 else 8
     x = with_random_ends(shape, dim, length)
-    inputs = [t.requires_grad_() for t in (x, *parameters)]
+    inputs = [t.requires_grad_(backward) for t in (x, *parameters)]
     small = [t.detach().double().requires_grad_() for t in (ends(x, dim, length + 2 * reach), *parameters)]
-    y = function(*inputs)
-    assert max(x.numel(), y.numel()) > PAST
-    cotangent, edge = with_random_ends(y.shape, dim, length), torch.autograd.graph.get_gradient_edge(y)
-    y = ends(y.detach(), dim, length + 2 * reach)
-    dx, *others = torch.autograd.grad([edge], inputs, [cotangent])
-
     with pf.backend("reference"):
         expected = function(*small)
+
+    y = function(*inputs)
+    assert max(x.numel(), y.numel()) > PAST
+    assert relative_error(ends(y.detach(), dim, length + 2 * reach), expected) < 1e-5
+    if not backward:
+        return
+    cotangent, edge = with_random_ends(y.shape, dim, length), torch.autograd.graph.get_gradient_edge(y)
+    del y
+    dx, *others = torch.autograd.grad([edge], inputs, [cotangent])
     gradients = torch.autograd.grad(expected, small, ends(cotangent, dim, length + 2 * reach).double())
-    actual = y, ends(dx, dim, length + 2 * reach), *others
-    assert max(map(relative_error, actual, [expected, *gradients])) < 1e-5
+    assert max(map(relative_error, [ends(dx, dim, length + 2 * reach), *others], gradients)) < 1e-5
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(32, 1), (1, 32)])
@@ -90,17 +99,21 @@ def test_pointwise_layers(shape, outputs, dim):
 SCALAR_SHAPES = [((1030, 1, 128, 128, 128), 0), ((1, 1, 2060, 1024, 1024), 2)]
 
 
-def on_unit_spacing(u):
-    return [float(points) for points in u.shape[2:]]
+def on_unit_spacing(u, layout="cell"):
+    return {"layout": layout, "extent": [points - (layout == "node") for points in u.shape[2:]]}
 
 
+@pytest.mark.parametrize(("layout", "wall"), [("node", pf.Dirichlet()), ("cell", pf.Robin(2.0))])
 @pytest.mark.parametrize(("shape", "dim"), [*SCALAR_SHAPES, ((1, 1, PAST + 99), 2)], ids=str)
-def test_diffusion(shape, dim):
+def test_diffusion(shape, dim, layout, wall):
     def residual(u):
-        k = with_ones(u)
-        return pf.Diffusion(k, extent=on_unit_spacing(u))(None, u)
+        return pf.Diffusion(with_ones(u), boundary=wall, **on_unit_spacing(u, layout))(None, u)
 
     assert_ends_agree(residual, shape, dim, reach=dim // 2)
+
+
+def test_multigrid():
+    assert_ends_agree(partial(pf.Diffusion().estimate_error, None), (8200, 1, 512, 512), 0, backward=False)
 
 
 def with_ones(u):
@@ -124,17 +137,26 @@ def with_ones(u):
     ("shape", "dim"), [((1030, 2, 1024, 1024), 0), ((1, 3, 1400, 1024, 512), 2)], ids=str
 )
 def test_elasticity(shape, dim):
-    def residual(u):
-        extent = [points - 1.0 for points in u.shape[2:]]
-        return pf.Elasticity(with_ones(u), boundary=pf.Neumann(), extent=extent)(None, u)
+    """The gradient by u is the same kernel, and that by the stiffness takes the elements' products."""
 
-    assert_ends_agree(residual, shape, dim, reach=dim // 2)
+    def residual(u):
+        walls, extent = pf.Robin(2.0), on_unit_spacing(u, "node")["extent"]
+        return pf.Elasticity(with_ones(u), boundary=walls, extent=extent)(None, u)
+
+    assert_ends_agree(residual, shape, dim, reach=dim // 2, backward=False)
+    u, element = with_random_ends(shape, dim, 2), [0.6, 0.4, 1.0, 0.7, 1.3][: len(shape)]
+    products, last = (
+        torch.ops.picp_fast.elasticity_products(u, u, element, "cpu"),
+        u.narrow(dim, -2, 2).double(),
+    )
+    expected = elasticity.reference.products(last, last, element)
+    assert relative_error(products.narrow(dim, -1, 1), expected.narrow(dim, -1, 1)) < 1e-5
 
 
 @pytest.mark.parametrize("axes", ["x", "z"])
 @pytest.mark.parametrize(("shape", "dim"), SCALAR_SHAPES, ids=str)
 def test_finite_differences(shape, dim, axes):
     def derivative(u):
-        return pf.FiniteDifferences(extent=on_unit_spacing(u))(u, axes)
+        return pf.FiniteDifferences(**on_unit_spacing(u))(u, axes)
 
     assert_ends_agree(derivative, shape, dim, reach=dim // 2)
