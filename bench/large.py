@@ -115,7 +115,7 @@ def calibrate(
 
 
 @app.command()
-def predict(size: Size = 256, method: str = "auto", correct: bool = False) -> None:
+def predict(size: Size = 256, method: str = "multigrid", correct: bool = True) -> None:
     """The width-32 FNO on one field, with its band."""
     data = Fields(7, size)
     model, x = data.model(with_fno=True), data[0][0][None]
