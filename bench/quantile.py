@@ -82,9 +82,11 @@ def quantile(guarantee: str, order: str, device: torch.device) -> Contest:
     return Contest(ours, peers, tolerance=0, bytes=scores.nbytes)
 
 
-def calibration(device: torch.device) -> Contest:
+def calibration(order: str, device: torch.device) -> Contest:
     """From predictions to q: the residual of a diffusion equation, the PI-CP score and its quantile."""
     x, prediction, truth = (torch.rand(FIELDS, 1, *GRID, device=device).add_(0.5) for _ in range(3))
+    if order != "random":  # the residual of zero is constant, so the scores have the truth's order
+        prediction, truth = prediction.zero_(), ORDERS[order](truth)
     physics, lam = pf.Diffusion(coefficient=pf.Channel(0), source=SOURCE), 1e-4
     scores = torch.empty_like(truth)
 
@@ -113,4 +115,6 @@ def cases(device: torch.device) -> Iterator[Case]:
     ]:
         for order in ORDERS:
             yield Case(work, f"{SHAPE}, {order}", target, partial(quantile, guarantee, order, device))
-    yield Case("residual, score and quantile", SHAPE, 3 if gpu else 5, partial(calibration, device))
+    for order in ORDERS:
+        prepare = partial(calibration, order, device)
+        yield Case("residual, score and quantile", f"{SHAPE}, {order}", 3 if gpu else 5, prepare)
