@@ -18,6 +18,8 @@ from triton.backends.compiler import GPUTarget
 import picp_fast as pf
 from bench.layers import SHAPES
 from picp_fast.ops import launch
+from picp_fast.ops.band import band_sums, bounds
+from picp_fast.ops.histogram import add_histogram
 
 
 def model(width, grid, modes, batch=1, outputs=1, dtype=torch.float32):
@@ -45,6 +47,14 @@ def selection():
             pf.ops.kth_value(scores, 181, dim)
 
 
+def bands_and_histograms():
+    x = torch.zeros(2, 3, 64, 64)
+    bounds(x, x, x, x[:1, :, :1, :1]), bounds(x, x, torch.ones(()), x[:1])
+    band_sums(x, x, x, x, None, None), band_sums(x, x, x, x, x > 0, x[0, 0] > 0)
+    for scores in x.view(6, -1), x.view(6, -1).double():
+        add_histogram(torch.zeros(1, 16).long(), scores, *torch.zeros(2, 6).long(), 4)
+
+
 def diffusion():
     physics = pf.Diffusion(coefficient=pf.Channel(0), source=1.0)
     for grid in [(1024,), (64, 64), (32, 32, 32)]:
@@ -65,6 +75,7 @@ def main_configurations():
     for shape in SHAPES:
         model(shape.width, shape.grid, shape.modes, batch=min(shape.batch, 8))
     channel_mlp(32), dropout_and_second_derivatives(), selection(), diffusion(), elasticity_and_differences()
+    bands_and_histograms()
 
 
 def largest_tiles():
