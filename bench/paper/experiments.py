@@ -61,10 +61,11 @@ def methods(preset: Preset) -> Iterator[Row]:
 
 
 def coordinates(preset: Preset) -> Iterator[Row]:
-    for scenario in preset.without_coordinates:
+    cases = [(scenario, scenario, measurements.error) for scenario in preset.without_coordinates]
+    for label, scenario, measure in *cases, ("darcy, seam removed", "darcy", measurements.seamless_error):
         job = preset.short_job(scenario)
         for given, variant in (True, job), (False, job.with_options(coordinates=False)):
-            yield Row({"scenario": scenario, "coordinates": given}, measurements.error, variant)
+            yield Row({"scenario": label, "coordinates": given}, measure, variant)
 
 
 def ablations(preset: Preset) -> Iterator[Row]:

@@ -49,6 +49,17 @@ def searched_error(folder: Folder, job: Job, learning_rates: Sequence[float]) ->
     return figures | {"models": figures["models"] + [t.name for t in trials], "trials": list(by_rate.items())}
 
 
+@torch.no_grad()
+def seamless_error(folder: Folder, job: Job) -> Figures:
+    """Darcy's error once a ramp has removed the jump of log k between the walls that an FFT joins."""
+    logarithm = folder.held_out(job)[0][: job.test_fields].log()
+    ramp = torch.linspace(-0.5, 0.5, job.resolution, device=folder.device)[:, None]
+    x = (logarithm - ramp * (logarithm[:, :, -1:] - logarithm[:, :, :1])).exp()
+    prediction = torch.cat([*map(folder.model(job), x.split(job.batch_size))])
+    assert isinstance(physics := SCENARIOS[job.scenario].physics, pf.Diffusion)
+    return {"models": [job.name], "error": relative_l2(prediction, physics.solve(x)).mean().item()}
+
+
 def residual(folder: Folder, job: Job) -> Figures:
     """How large the residual is, and how well it and the error estimate follow the error."""
     physics, fields = SCENARIOS[job.scenario].physics, (*folder.held_out(job), folder.predictions(job))

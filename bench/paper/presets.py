@@ -83,19 +83,21 @@ FULL = Preset(
     },
     baselines=_baselines(width=64, basis=256, steps=15, mesh=32, epochs=[300] * 4),
 )
-_SHORT = {"epochs": 20, "learning_rate": 5e-3}
+_SHORT = {"epochs": 12, "learning_rate": 5e-3}
 TWO_CORES = replace(
     FULL,
     name="two-cores",
     main={
         **FULL.main,
-        "3d": {**_fno(6, 20), "epochs": 80, "batch_size": 5, "learning_rate": 3e-3},
+        "3d": {**_fno(6, 20), "epochs": 60, "batch_size": 5, "learning_rate": 3e-3},
+        "heat3d": {"training_fields": 2000, "epochs": 30},  # it overfits 1000
+        "cantilever3d": {"weight_decay": 0.0},  # it underfits
         "vorticity": _SHORT,
     },
-    short={"all": _SHORT, "3d": {"resolution": 16}},
+    short={"all": _SHORT, "3d": {"resolution": 16, "training_fields": 1000}},
     study={},
     ablations={**FULL.ablations, "training_fields": (250, 500, 2000)},
-    baselines=_baselines(width=16, basis=128, steps=15, mesh=32, epochs=[25, 25, 100, 20]),
+    baselines=_baselines(width=16, basis=128, steps=15, mesh=32, epochs=[12, 12, 50, 10]),
     splits={1: 100, 2: 40, 3: 20},
 )
 _FEW = {"training_fields": 20, "calibration_fields": 100, "test_fields": 100}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
+from bench.paper.jobs import Job
 from bench.paper.measurements import Figures
 from bench.paper.results import Results
 
@@ -25,13 +26,9 @@ def percent(share: float | None) -> str:
 
 def setting(model: Figures) -> str:
     options = ", ".join(f"{name} {value}" for name, value in model["options"].items())
-    return f"grid {model['resolution']}; {options}; {schedule(model)}"
-
-
-def schedule(model: Figures) -> str:
-    return "{training_fields} fields, {epochs} epochs, batch {batch_size}, rate {learning_rate:g}".format(
-        **model
-    )
+    schedule = "{training_fields} fields, {epochs} epochs, batch {batch_size}, rate {learning_rate:g}"
+    decay = "" if model["weight_decay"] == Job.weight_decay else f", weight decay {model['weight_decay']:g}"
+    return f"grid {model['resolution']}; {options}; {schedule.format(**model)}{decay}"
 
 
 def relative_width(row: Figures, standard: list[Figures]) -> str:

@@ -1,0 +1,45 @@
+import re
+from dataclasses import replace
+
+import pytest
+from PIL import Image
+
+from bench.paper import Results
+from bench.paper.claims import claims
+from bench.paper.publish import PAGE, PUBLISHED, filled
+from bench.paper.tables import markdown
+
+TEXT, RESULTS = PAGE.read_text(encoding="utf-8"), Results.load(PUBLISHED)
+
+
+def with_error(error):
+    rows = [row | {"error": error} for row in RESULTS.rows("errors")]
+    return replace(RESULTS, experiments=RESULTS.experiments | {"errors": rows})
+
+
+def test_the_page_s_tables_are_those_of_the_results():
+    assert filled(TEXT, RESULTS) == TEXT
+    assert filled(TEXT, with_error(0.5)) != TEXT
+
+
+def test_the_page_s_figures_are_those_of_the_results():
+    paths = re.findall(r"!\[.*?\]\((.*?)\)", TEXT)
+    assert paths
+    for path in paths:
+        with Image.open(PAGE.parent / path) as image:
+            assert image.text["Source"] == RESULTS.digest
+
+
+@pytest.mark.parametrize(("error", "verdict"), [(0.003, "yes"), (0.009, "in part"), (0.0101, "no")])
+def test_a_verdict_follows_the_figures(error, verdict):
+    assert next(line[2] for line in claims(with_error(error)) if line[0].startswith("Darcy: 1.0%")) == verdict
+
+
+def test_a_name_stays_in_its_cell():
+    assert markdown([["a"], ["|R|"]]) == "| a |\n| --- |\n| \\|R\\| |\n"
+
+
+def test_results_of_another_version_are_refused(tmp_path):
+    (path := tmp_path / "results.json").write_text('{"version": 2}')
+    with pytest.raises(ValueError, match="format version 1"):
+        Results.load(path)
