@@ -56,7 +56,8 @@ def seamless_error(folder: Folder, job: Job) -> Figures:
     ramp = torch.linspace(-0.5, 0.5, job.resolution, device=folder.device)[:, None]
     x = (logarithm - ramp * (logarithm[:, :, -1:] - logarithm[:, :, :1])).exp()
     prediction = torch.cat([*map(folder.model(job), x.split(job.batch_size))])
-    assert isinstance(physics := SCENARIOS[job.scenario].physics, pf.Diffusion)
+    physics = SCENARIOS[job.scenario].physics
+    assert isinstance(physics, pf.Diffusion)
     return {"models": [job.name], "error": relative_l2(prediction, physics.solve(x)).mean().item()}
 
 
