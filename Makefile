@@ -5,6 +5,7 @@ NATIVE := pyproject.toml $(shell find csrc -type f)
 NEURALOPERATOR_TESTS := $(addprefix neuralop., layers.tests.test_spectral_convolution layers.tests.test_fno_block \
 	models.tests.test_fno)
 
+SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 KERNEL_TESTS := tests/ops $(addprefix --ignore=tests/ops/test_, ahead_of_time.py dispatch.py memory.py) -k 'not compile'
 
 # $(call test_build,NAME,OPTIONS) runs the kernels' tests on the modules in build/NAME.
@@ -31,8 +32,7 @@ test-peers: $(VENV)/peers
 
 # Python itself is not instrumented, so the runtime is preloaded, with the C++ library whose throw it wraps.
 test-sanitizers: $(VENV)/installed
-	$(call build,sanitizers,-DCMAKE_CXX_FLAGS_RELEASE='-O1 -g1 -fsanitize=address -fsanitize=undefined \
-		-fsanitize=float-cast-overflow -fno-sanitize-recover=all' -DCMAKE_STRIP=true,all)
+	$(call build,sanitizers,-DCMAKE_BUILD_TYPE=RelWithDebInfo -DCMAKE_CXX_FLAGS_RELWITHDEBINFO='-O1 -g1 $(SANITIZERS)',all)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 $(call test_build,sanitizers,--capture=sys)
 
