@@ -103,7 +103,7 @@ def _answer(library, request, handles):
         memory[:] = before = values.view(np.uint8)
         memories.append((memory, before))
         steps = [stride * values.itemsize for stride in strides]
-        return np.lib.stride_tricks.as_strided(memory.view(values.dtype), shape, steps)
+        return np.lib.stride_tricks.as_strided(memory.view(values.dtype), shape, steps).__dlpack__()
 
     def keep(value):
         return handles.append(value) or len(handles) - 1 if _is_capsule(value) else None
