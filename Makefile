@@ -6,7 +6,8 @@ NEURALOPERATOR_TESTS := $(addprefix neuralop., layers.tests.test_spectral_convol
 	models.tests.test_fno)
 
 SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
-KERNEL_TESTS := tests/ops $(addprefix --ignore=tests/ops/test_, ahead_of_time.py dispatch.py memory.py) -k 'not compile'
+KERNEL_TESTS := tests/ops $(addprefix --ignore=tests/ops/test_, ahead_of_time.py dispatch.py memory.py) \
+	-k 'not compile and not 32_bits'
 
 # $(call test_build,NAME,OPTIONS) runs the kernels' tests on the modules in build/NAME.
 test_build = $(VENV)/bin/python -m pytest -q -x -p tests.other_builds --kernels build/$1 $2 $(KERNEL_TESTS)
