@@ -12,9 +12,13 @@ from functools import partial
 
 import pytest
 import torch
+from torch.nn.functional import gelu as exact_gelu
 
 import picp_fast as pf
 from picp_fast.ops import elasticity
+from picp_fast.ops.band import band_sums
+from picp_fast.ops.elementwise import dropout, gelu
+from picp_fast.ops.histogram import add_histogram
 from tests.support import relative_error
 
 pytestmark = pytest.mark.large
@@ -160,3 +164,32 @@ def test_finite_differences(shape, dim, axes):
         return pf.FiniteDifferences(**on_unit_spacing(u))(u, axes)
 
     assert_ends_agree(derivative, shape, dim, reach=dim // 2)
+
+
+def test_gelu():
+    z = with_random_ends((PAST + 99,), 0, 99)
+    assert relative_error(ends(gelu(z, "cpu"), 0, 99), exact_gelu(ends(z, 0, 99).double())) < 1e-5
+
+
+def test_spectral_layer_in_blocks():
+    weight = torch.randn(32, 1, 40, 2)
+    assert_ends_agree(pf.ops.spectral_conv, (PAST // 32 // 4096 + 2, 32, 4096), 0, [weight], backward=False)
+
+
+def test_dropout():
+    x = with_random_ends((PAST + 4096,), 0, 4096)
+    factors = dropout(x, 0.5)[PAST:] / x[PAST:]
+    assert factors.unique().tolist() == [0, 2]
+    assert abs(factors.mean() - 1) < 0.1
+
+
+def test_sums_and_counts():
+    y, lower = (with_random_ends((1, 1, PAST + 99), 2, 99) for _ in range(2))
+    tails = ends(y, 2, 99)
+    points, covered, *_, squares = band_sums(lower, y, y, y, None, None)[0, 0].tolist()
+    assert (points, points - covered) == (PAST + 99, (tails < ends(lower, 2, 99)).sum())
+    assert squares == pytest.approx(tails.double().square().sum().item(), rel=1e-6)
+    counts, zero = torch.zeros(1, 2, dtype=torch.int64), torch.zeros(1, dtype=torch.int64)
+    add_histogram(counts, y[0], zero, zero, 30)  # the bins are [0, 2) and [2, ∞]
+    below, above = int((tails < 0).sum()), int((tails >= 2).sum())
+    assert counts.tolist() == [[PAST + 99 - below - above, above]]
