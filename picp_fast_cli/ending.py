@@ -14,7 +14,8 @@ EXPECTED = ValueError, TypeError, OSError, RuntimeError, ImportError, FloatingPo
 
 def one_line(error: BaseException) -> str:
     text = str(error) if isinstance(error, EXPECTED) else repr(error)
-    return " ".join([*text.splitlines(), *getattr(error, "__notes__", ())]) or type(error).__name__
+    notes = [f"({note})" for note in getattr(error, "__notes__", ())]
+    return " ".join([*text.splitlines(), *notes]) or type(error).__name__
 
 
 @contextmanager

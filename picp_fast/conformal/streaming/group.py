@@ -95,7 +95,8 @@ class Group:
         distributed.all_reduce(worst, distributed.ReduceOp.MAX)
         state, self._polled = int(worst), time.monotonic()
         if state == _FAILED:
-            reports = self._gather(None if error is None else _report(error, self.rank))
+            notes = getattr(error, "__notes__", [])
+            reports = self._gather(None if error is None else (*_report(error, self.rank), notes))
             if error is None:
                 self._shared_error = _rebuilt(*next(filter(None, reports)))
                 raise self._shared_error
@@ -115,5 +116,8 @@ def _report(error: BaseException, rank: int) -> tuple[str, Sequence[Any]]:
     return kind, (where + (str(error) if kind == type(error).__name__ else repr(error)),)
 
 
-def _rebuilt(kind: str, arguments: Sequence[Any]) -> Exception:
-    return FieldError(*arguments) if kind == "FieldError" else getattr(builtins, kind)(*arguments)
+def _rebuilt(kind: str, arguments: Sequence[Any], notes: Sequence[str]) -> Exception:
+    error: Exception = (FieldError if kind == "FieldError" else getattr(builtins, kind))(*arguments)
+    for note in notes:
+        error.add_note(note)
+    return error
