@@ -54,6 +54,11 @@ def gradients(model: torch.nn.Module, x: torch.Tensor, graph: bool) -> Run:
     return lambda: torch.autograd.grad(model(x), list(model.parameters()), x)[0]
 
 
+def report(name: str, run: Run) -> None:
+    cells = ("{:.2f} ({:.2f})".format(*evenness(run, threads)) for threads in THREADS)
+    print(f"  {name:<42}" + "".join(f"{cell:>14}" for cell in cells), flush=True)
+
+
 def main() -> None:
     """Print each split's evenness. The caller also runs Python and wakes the others, so it counts apart."""
     print(f"{'threads':<44}" + "".join(f"{threads:>14}" for threads in THREADS))
@@ -62,8 +67,13 @@ def main() -> None:
         for shape in SHAPES:
             model = pf.FNO(1, 1, (shape.modes,) * len(shape.grid), shape.width)
             run = work(model, torch.randn(shape.batch, 1, *shape.grid), False)
-            cells = ("{:.2f} ({:.2f})".format(*evenness(run, threads)) for threads in THREADS)
-            print(f"  {shape!s:<42}" + "".join(f"{cell:>14}" for cell in cells), flush=True)
+            report(str(shape), run)
+    print("physics on 128³")
+    x, u = 1 + torch.rand(2, 1, 3, 128, 128, 128)
+    diffusion, elasticity = pf.Diffusion(pf.Channel(0), source=1.0), pf.Elasticity()
+    report("diffusion residual", lambda: diffusion(x, u[:, :1]))
+    report("elasticity residual", lambda: elasticity(x, u))
+    report("diffusion's error estimate", lambda: diffusion.estimate_error(x, u[:, :1]))
 
 
 if __name__ == "__main__":
