@@ -89,15 +89,15 @@ TWO_CORES = replace(
     name="two-cores",
     main={
         **FULL.main,
-        "3d": {**_fno(6, 20), "epochs": 60, "batch_size": 5, "learning_rate": 3e-3},
-        "heat3d": {"training_fields": 2000, "epochs": 30},  # it overfits 1000
+        "3d": {**_fno(6, 20), "epochs": 30, "batch_size": 5, "learning_rate": 3e-3},
+        "heat3d": {"training_fields": 2000},  # it overfits 1000
         "cantilever3d": {"weight_decay": 0.0},  # it underfits
         "vorticity": _SHORT,
     },
     short={"all": _SHORT, "3d": {"resolution": 16, "training_fields": 1000}},
     study={},
     ablations={**FULL.ablations, "training_fields": (250, 500, 2000)},
-    baselines=_baselines(width=16, basis=128, steps=15, mesh=32, epochs=[12, 12, 50, 10]),
+    baselines=_baselines(width=16, basis=128, steps=15, mesh=32, epochs=[12, 12, 50, 5]),
     splits={1: 100, 2: 40, 3: 20},
 )
 _FEW = {"training_fields": 20, "calibration_fields": 100, "test_fields": 100}
