@@ -60,7 +60,7 @@ def ablations(results: Results) -> Figure:
         axes.set(xlabel=name.replace("_", " "), xscale="log", xticks=values)
         axes.grid(alpha=0.3)
         _plain_ticks(axes)
-    panels[0].set(ylabel="Darcy's test error, %", ylim=(0, None))
+    panels[0].set(ylabel="Darcy's test error, %", ylim=(0, 1.1 * panels[0].get_ylim()[1]))
     return figure
 
 
