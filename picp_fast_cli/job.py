@@ -60,7 +60,7 @@ class Job:
         try:
             yield data
         except FieldError as error:
-            error.add_note(f"(That is {data.name_of(error.index)}.)")
+            error.add_note(f"That is {data.name_of(error.index)}.")
             raise
 
     def progress(self, title: str, total: int | None = None) -> AbstractContextManager[Callable[..., None]]:
