@@ -39,7 +39,7 @@ class Accelerated(nn.Module):
     _ledger: Ledger
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
-        if not _transformed() and "_is_replica" not in vars(self):
+        if dispatch.is_eager() and "_is_replica" not in vars(self):
             call = Call(arguments, options)
             if replacement := self._replacement(call):
                 return replacement.run(self, *call.tensors)
@@ -99,11 +99,6 @@ def _convention(layer: nn.Module, call: Call) -> Any:
     layer._ledger.changes = 0  # its block counts them: in between, the layer itself is not called
     replacement = layer._replacement(call)
     return replacement and replacement.run
-
-
-def _transformed() -> bool:
-    """Whether a compiler or a transform is at work, which should see the module's own code."""
-    return torch.compiler.is_compiling() or torch._C._is_tracing() or dispatch.transforms_active()
 
 
 def _kind(call: Call, training: bool) -> Hashable:

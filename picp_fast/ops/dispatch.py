@@ -70,6 +70,11 @@ def transforms_active() -> bool:
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
+def is_eager() -> bool:
+    """Whether no compiler, tracer or transform is at work, which should see plain code and no shortcut."""
+    return not (torch.compiler.is_compiling() or torch._C._is_tracing() or transforms_active())
+
+
 def _rules_are_followed() -> bool:
     if torch.compiler.is_compiling():
         return False

@@ -60,9 +60,7 @@ def consuming_block(x: Tensor, weight: Tensor, skip: Tensor, bias: Tensor, gelu:
     """
     if (
         torch.is_grad_enabled()
-        or torch.compiler.is_compiling()
-        or torch._C._is_tracing()
-        or dispatch.transforms_active()
+        or not dispatch.is_eager()
         or dispatch.choose(x) != "cpu"
         or not (x.is_contiguous() and x.numel() and weight.shape[:2] == skip.shape == (x.shape[1],) * 2)
         or not all(t.dtype == torch.float32 and t.is_cpu for t in (x, weight, skip, bias))
