@@ -12,6 +12,8 @@ import picp_fast as pf
 
 Grid = tuple[int, ...]
 
+_GAIN = 0.1  # of a residual update at the start, so that many of them do not drown the input
+
 
 def fno(inputs: int, outputs: int, grid: Grid, modes: int, **options: Any) -> nn.Module:
     return pf.FNO(inputs, outputs, (modes,) * len(grid), **options)
@@ -59,31 +61,37 @@ class DeepONet(nn.Module):
 
 
 class MeshGraphNet(nn.Module):
-    """Encode, pass messages `steps` times between each point and its four neighbours, and decode."""
+    """Encode, pass messages `steps` times between each point and its four neighbours, and decode.
+
+    The mesh is the grid, so a shift stands in for the gather and the scatter. Nodes are
+    (batch, *grid, width), and edges lead with the direction that they come from.
+    """
 
     def __init__(self, inputs: int, outputs: int, grid: Grid, width: int, steps: int) -> None:
         super().__init__()
-        points = torch.arange(grid[0] * grid[1]).view(grid)
-        pairs = torch.cat([torch.stack([p[:-1], p[1:]]).flatten(1) for p in (points, points.T)], 1)
-        self.ends = nn.Buffer(torch.cat([pairs, pairs.flip(0)], 1), persistent=False)  # senders, receivers
         self.node_encoder, self.edge_encoder = _update(inputs + 2, width), _update(2, width)
-        self.edge_updates = nn.ModuleList(_update(3 * width, width) for _ in range(steps))
-        self.node_updates = nn.ModuleList(_update(2 * width, width) for _ in range(steps))
+        self.edge_updates = nn.ModuleList(_update(3 * width, width, _GAIN) for _ in range(steps))
+        self.node_updates = nn.ModuleList(_update(2 * width, width, _GAIN) for _ in range(steps))
         self.decoder = _mlp(width, width, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        senders, receivers = self.ends
-        positions = _coordinates(x).flatten(1).T
-        # Points lead, so that an edge moves the whole batch's features at once.
-        nodes = self.node_encoder(_with_coordinates(x).flatten(2).permute(2, 0, 1))
-        directions = (positions[senders] - positions[receivers]).sign()
-        edges = self.edge_encoder(directions)[:, None].expand(-1, len(x), -1)
+        nodes = self.node_encoder(_with_coordinates(x).movedim(1, -1))
+        edges = self.edge_encoder(x.new_tensor([[-1, 0], [1, 0], [0, -1], [0, 1]]))[:, None, None, None]
+        exists = _senders(torch.ones_like(nodes[:1, ..., :1]))
         for edge_update, node_update in zip(self.edge_updates, self.node_updates, strict=True):
-            ends = nodes.index_select(0, senders), nodes.index_select(0, receivers)
-            edges = edges + edge_update(torch.cat([edges, *ends], 2))
-            incoming = torch.zeros_like(nodes).index_add_(0, receivers, edges)
-            nodes = nodes + node_update(torch.cat([nodes, incoming], 2))
-        return self.decoder(nodes).permute(1, 2, 0).unflatten(2, x.shape[2:])
+            (first, activation, second), norm = edge_update
+            # The first layer is linear, so it meets each node once, and not once for each of its edges.
+            of_edge, of_sender, of_receiver = first.weight.chunk(3, 1)
+            ends = _senders(nodes @ of_sender.T) + functional.linear(nodes, of_receiver, first.bias)
+            edges = edges + norm(second(activation(ends + edges @ of_edge.T)))
+            nodes = nodes + node_update(torch.cat([nodes, (edges * exists).sum(0)], -1))
+        return self.decoder(nodes).movedim(-1, 1)
+
+
+def _senders(nodes: Tensor) -> Tensor:
+    """Each node's neighbours at x-, x+, y- and y+, and zero beyond a wall."""
+    padded = functional.pad(nodes, (0, 0, 1, 1, 1, 1))
+    return torch.stack([padded[:, :-2, 1:-1], padded[:, 2:, 1:-1], padded[:, 1:-1, :-2], padded[:, 1:-1, 2:]])
 
 
 def _mlp(*sizes: int) -> nn.Module:
@@ -91,8 +99,10 @@ def _mlp(*sizes: int) -> nn.Module:
     return nn.Sequential(*layers[:-1])
 
 
-def _update(inputs: int, width: int) -> nn.Module:
-    return nn.Sequential(_mlp(inputs, width, width), nn.LayerNorm(width))
+def _update(inputs: int, width: int, gain: float = 1.0) -> nn.Module:
+    norm = nn.LayerNorm(width)
+    nn.init.constant_(norm.weight, gain)
+    return nn.Sequential(_mlp(inputs, width, width), norm)
 
 
 def _coordinates(x: Tensor) -> Tensor:
