@@ -1,7 +1,6 @@
 """The whole job on a built-in scenario: generate, train, calibrate, evaluate and draw."""
 
 import json
-import math
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,13 +10,14 @@ from torch import Tensor
 
 from picp_fast.conformal import ConformalPredictor, Diagnostics
 from picp_fast.conformal.ranks import exact_alphas
-from picp_fast.files import write_atomically
+from picp_fast.files import for_json, write_atomically
 from picp_fast.nn import FNO
 from picp_fast.progress import progress_bar
 from picp_fast.scenarios import Scenario
 from picp_fast.scenarios.scenario import Fields
 from picp_fast.seeding import seeded
-from picp_fast.training import Log, Normalize, Surrogate, relative_l2, train
+from picp_fast.training import Surrogate, relative_l2, train
+from picp_fast.training.surrogate import normalized
 
 METRICS_VERSION = 1
 METHODS: dict[str, dict[str, Any]] = {
@@ -126,9 +126,8 @@ def _train(
     x, y = data
     with seeded(settings.seed):
         model = FNO(x.shape[1], y.shape[1], modes=(settings.modes,) * (x.ndim - 2), width=settings.width)
-    logarithm = [Log(scenario.log_inputs)] if scenario.log_inputs else []
     return train(
-        Surrogate(model, [*logarithm, Normalize()], Normalize()),
+        normalized(model, scenario.log_inputs),
         x,
         y,
         epochs=settings.epochs,
@@ -143,8 +142,7 @@ def _train(
 def _reported(result: Diagnostics) -> dict[str, float | None]:
     values = {name: getattr(result.metrics, name) for name in REPORTED}
     values["relative_width"] = result.relative_width
-    # JSON has no infinity and no NaN.
-    return {name: value if math.isfinite(value) else None for name, value in values.items()}
+    return for_json(values)
 
 
 def _draw(

@@ -1,7 +1,7 @@
 """Atomic writes, and the container of every stored format: safetensors, a version and a JSON header."""
 
-import hashlib
 import json
+import math
 import os
 import uuid
 from collections.abc import Iterator, Mapping
@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 PathLike = str | os.PathLike[str]
@@ -46,19 +45,6 @@ def write_atomically(path: PathLike, content: bytes) -> None:
     """Whenever the process stops, `path` holds its old content or all of the new."""
     with writing(path), replacing(path) as partial:
         partial.write_bytes(content)
-
-
-def fingerprint(tensor: Tensor) -> str:
-    """Shape, dtype and a hash of the values, whatever the strides and the device."""
-    digest = hashlib.sha256(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return f"{tuple(tensor.shape)} {str(tensor.dtype).removeprefix('torch.')} #{digest.hexdigest()[:16]}"
-
-
-def field_hashes(fields: Tensor) -> Tensor:
-    """64 bits for each field of a batch, from its values in float32."""
-    rows = fields.detach().to("cpu", torch.float32).contiguous().flatten(1).numpy()
-    digests = (hashlib.sha256(row.data).digest()[:8] for row in rows)
-    return torch.tensor([int.from_bytes(digest, "little", signed=True) for digest in digests])
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
@@ -114,3 +100,15 @@ class Format:
                 f"{path} has format version {metadata['version']}, and this release reads up to "
                 f"{self.version}: upgrade picp_fast"
             )
+
+
+def for_json(value: Any) -> Any:
+    """JSON has no infinity and no NaN, so those become null."""
+    match value:
+        case Mapping():
+            return {key: for_json(item) for key, item in value.items()}
+        case list() | tuple():
+            return list(map(for_json, value))
+        case float() if not math.isfinite(value):
+            return None
+    return str(value) if isinstance(value, Path) else value

@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 import picp_fast as pf
 from picp_fast.conformal import FieldError
 from picp_fast.conformal.storage import FORMAT
-from picp_fast.files import field_hashes
+from picp_fast.hashes import field_hashes
 from picp_fast.io.models import Model
 from picp_fast.io.physics import read_physics
 from picp_fast_cli.job import Job, check_output, checkpoint_beside
@@ -55,7 +55,7 @@ def calibrate(
         values = {"calibration": out, "fields": result.fields, "tuning_fields": result.tuning_fields}
         q = result.q.tolist() if result.q.ndim == 2 else None  # else it has a value for each point
         values |= {
-            "alpha": levels(predictor),
+            "alpha": predictor.alphas,
             "q": q,
             "uses_physics": result.uses_physics,
             "summary": summary,
@@ -85,14 +85,10 @@ def evaluate(
     values = {
         f.name: v for f in dataclasses.fields(metrics) if isinstance(v := getattr(metrics, f.name), float)
     }
-    values = {"fields": len(data), "alpha": levels(predictor)[0] if alpha is None else alpha} | values
+    values = {"fields": len(data), "alpha": predictor.alphas[0] if alpha is None else alpha} | values
     job.report(
         "\n".join(f"{name.replace('_', ' '):<23}{value:.4g}" for name, value in values.items()), values
     )
-
-
-def levels(predictor: pf.ConformalPredictor) -> list[float]:
-    return [float(alpha) for alpha in predictor._alphas]
 
 
 class _Watched(Dataset[tuple[Tensor, ...]]):

@@ -1,7 +1,6 @@
 """What the commands on users' files have in common: the device, the processes, the data and the report."""
 
 import json
-import math
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -16,7 +15,7 @@ from torch import nn
 
 from picp_fast import FNO, FieldFiles, Surrogate
 from picp_fast.conformal import FieldError
-from picp_fast.files import writing
+from picp_fast.files import for_json, writing
 from picp_fast.io.exported import Exported
 from picp_fast.io.models import Model, load_model
 from picp_fast.progress import progress_bar
@@ -68,7 +67,7 @@ class Job:
 
     def report(self, text: str, values: Mapping[str, Any]) -> None:
         if self.rank == 0:
-            typer.echo(json.dumps({"version": REPORT_VERSION} | _plain(values)) if self.as_json else text)
+            typer.echo(json.dumps({"version": REPORT_VERSION} | for_json(values)) if self.as_json else text)
 
 
 @contextmanager
@@ -100,15 +99,3 @@ def _dimensions(model: object) -> int | None:
     if isinstance(network, FNO):
         return len(network.modes)
     return len(model.shape) - 2 if isinstance(model, Exported) and len(model.shape) > 2 else None
-
-
-def _plain(value: Any) -> Any:
-    """JSON has no infinity and no NaN, so those become null."""
-    match value:
-        case Mapping():
-            return {key: _plain(item) for key, item in value.items()}
-        case list() | tuple():
-            return list(map(_plain, value))
-        case float() if not math.isfinite(value):
-            return None
-    return str(value) if isinstance(value, Path) else value

@@ -11,15 +11,14 @@ import numpy as np
 from torch import Tensor, distributed
 
 import picp_fast as pf
+from picp_fast.checks import refuse_non_finite
 from picp_fast.conformal import FieldError
-from picp_fast.conformal.checks import refuse_non_finite
 from picp_fast.conformal.data import fields_at_once
 from picp_fast.conformal.modules import inference
 from picp_fast.io import results
 from picp_fast.io.arrays import Values
 from picp_fast.io.models import Model
 from picp_fast.physics.grid import lines
-from picp_fast_cli.bands import levels
 from picp_fast_cli.job import Job, check_output
 from picp_fast_cli.options import Source
 
@@ -38,7 +37,7 @@ def predict(
     dimensions = physics = None
     if calibration is not None:
         predictor = pf.ConformalPredictor.load(calibration, model)
-        alpha = levels(predictor)[0] if alpha is None else alpha
+        alpha = predictor.alphas[0] if alpha is None else alpha
         run, physics = partial(_band, predictor, alpha), predictor.physics
         dimensions = len(predictor.calibration.shape) - 1
     if out is not None and job.rank == 0:

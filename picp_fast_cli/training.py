@@ -10,7 +10,7 @@ import picp_fast as pf
 from picp_fast.io.exported import Exported
 from picp_fast.seeding import seeded
 from picp_fast.training.checkpoint import stored_losses
-from picp_fast.training.surrogate import FORMAT
+from picp_fast.training.surrogate import FORMAT, normalized
 from picp_fast_cli.job import Job, check_output, checkpoint_beside
 from picp_fast_cli.options import Source
 
@@ -41,8 +41,7 @@ def train(
             with seeded(seed):
                 given = pf.FNO(inputs, outputs * (3 if design.quantiles else 1), modes, **architecture)
         if not isinstance(given, pf.Surrogate):
-            logarithm = [pf.Log(design.log_inputs)] if design.log_inputs else []
-            given = pf.Surrogate(given, [*logarithm, pf.Normalize()], pf.Normalize(), design.quantiles)
+            given = normalized(given, design.log_inputs, design.quantiles)
         each = max(1, POINTS_AT_ONCE // math.prod(grid))
         batch_size = batch_size or max(job.processes, min(BATCH_SIZE, each * job.processes))
         checkpoint = checkpoint_beside(out)
@@ -90,7 +89,7 @@ def _given_model(job: Job, design: Design, architecture: dict[str, Any]) -> nn.M
     if isinstance(model, pf.Surrogate):
         if design.log_inputs or design.quantiles:
             raise ValueError(f"{design.model} has its own transforms: leave out --log-input and --quantiles")
-        model._header()  # fails now, and not after the training, if it cannot be saved
+        model.header()  # fails now, and not after the training, if it cannot be saved
     return model
 
 

@@ -4,7 +4,8 @@ import os
 import pytest
 import torch
 
-from picp_fast.files import Format, fingerprint, write_atomically
+from picp_fast.files import Format, write_atomically
+from picp_fast.hashes import fingerprint
 
 FORMAT = Format("sample", version=2)
 

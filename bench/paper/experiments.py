@@ -1,7 +1,6 @@
 """The paper's experiments. Each lists the rows of its table, and computes nothing."""
 
 import hashlib
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
 from typing import Any
@@ -11,6 +10,7 @@ from bench.paper.jobs import Job
 from bench.paper.measurements import Figures
 from bench.paper.methods import METHODS, Method
 from bench.paper.presets import Preset
+from picp_fast.hashes import without_addresses
 from picp_fast.scenarios import SCENARIOS
 
 HEADLINE_METHODS = "standard", "auto", "auto, corrected"
@@ -27,7 +27,7 @@ class Row:
     def key(self) -> str:
         """Rows that measure the same share a key, and so a result."""
         described = repr([a.name if isinstance(a, Job) else a for a in self.arguments])
-        digest = hashlib.sha256(re.sub(" at 0x[0-9a-f]+", "", described).encode()).hexdigest()
+        digest = hashlib.sha256(without_addresses(described).encode()).hexdigest()
         return f"{self.measure.__name__}-{digest[:12]}"
 
 

@@ -21,6 +21,7 @@ from bench.paper.jobs import Job
 from picp_fast.files import Format, write_atomically
 from picp_fast.scenarios import SCENARIOS
 from picp_fast.seeding import seeded
+from picp_fast.training.surrogate import normalized
 
 FIELDS = Format("picp_fast paper fields", version=1)
 OUTPUTS = Format("picp_fast paper outputs", version=1)
@@ -89,11 +90,9 @@ class Folder:
 
     def _train(self, job: Job, path: Path) -> None:
         x, y = self._fields(job, job.held_out, job.held_out + job.training_fields)
-        logged = SCENARIOS[job.scenario].log_inputs
-        inputs = [pf.Log(logged), pf.Normalize()] if logged else [pf.Normalize()]
         checkpoint = path.with_name("checkpoint.safetensors")
         pf.train(
-            pf.Surrogate(_network(job), inputs, pf.Normalize(), job.quantiles),
+            normalized(_network(job), SCENARIOS[job.scenario].log_inputs, job.quantiles),
             x,
             y,
             epochs=job.epochs,

@@ -1,7 +1,6 @@
 """Measures the rows that a folder still lacks, in step with any other workers on it."""
 
 import json
-import math
 import re
 import time
 from collections import deque
@@ -18,7 +17,7 @@ from bench.paper.folder import Folder
 from bench.paper.measurements import Figures
 from bench.paper.presets import Preset
 from bench.paper.results import VERSION, Results
-from picp_fast.files import write_atomically
+from picp_fast.files import for_json, write_atomically
 
 _PAUSE_SECONDS = 0.2  # after meeting another worker's lock
 
@@ -97,7 +96,5 @@ def _summary(record: dict[str, Any]) -> Figures:
 
 
 def _rounded(value: Any) -> Any:
-    """To five digits. JSON has no infinity and no NaN."""
-    if not isinstance(value, float):
-        return value
-    return float(f"{value:.5g}") if math.isfinite(value) else None
+    """To five digits."""
+    return for_json(float(f"{value:.5g}") if isinstance(value, float) else value)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from picp_fast.adapters import checks, comparison, conventions
 from picp_fast.adapters.checks import Call, Replacement
 from picp_fast.adapters.state import NotUnderstood, State
+from picp_fast.nn.hooks import has_global_hooks
 from picp_fast.ops import dispatch
 
 _MOST_KINDS = 256  # of calls that a module remembers
@@ -106,7 +107,7 @@ def _kind(call: Call, training: bool) -> Hashable:
     fields = call.tensors
     if not fields or fields[0].dtype != torch.float32 or not (fields[0].is_cpu or fields[0].is_cuda):
         raise NotUnderstood("got no float32 field on a CPU or a CUDA device")
-    modes = training, torch.is_grad_enabled(), torch._C._is_any_autocast_enabled(), checks.global_hooks()
+    modes = training, torch.is_grad_enabled(), torch._C._is_any_autocast_enabled(), has_global_hooks()
     return modes, *map(_form, call.arguments), *[(name, _form(value)) for name, value in call.options.items()]
 
 

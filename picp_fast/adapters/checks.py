@@ -13,8 +13,7 @@ from picp_fast.adapters.comparison import Noise
 from picp_fast.adapters.copies import probe
 from picp_fast.adapters.state import NotUnderstood, State
 from picp_fast.adapters.trace import Tracer
-
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+from picp_fast.nn.hooks import has_global_hooks, has_hooks
 
 # With these alone a layer is a polynomial in its input and weights, and two polynomials that agree on a
 # random point are the same. A clamp or a threshold could hide between the points that a test tries.
@@ -69,10 +68,6 @@ class Replacement:
     run: Callable[..., Any]  # takes the module, then the call's tensors
 
 
-def global_hooks() -> bool:
-    return any(getattr(nn.modules.module, f"_global{kind}") for kind in _HOOKS)
-
-
 def check_layer(module: nn.Module, call: Call) -> Replacement:
     """Finds the convention that a spectral layer follows."""
     if obstacle := conventions.obstacle(module):
@@ -94,7 +89,7 @@ def check_block(module: nn.Module, call: Call, layer_for: Callable[[nn.Module, C
     if torch._C._is_any_autocast_enabled():
         raise NotUnderstood("runs under autocast")
     inside = [inner for inner in module.modules() if inner is not module]
-    if global_hooks() or any(getattr(inner, kind) for inner in inside for kind in _HOOKS):
+    if has_global_hooks() or any(map(has_hooks, inside)):
         raise NotUnderstood("holds a module with hooks")
     noise = Noise(call.tensors[0].device)
     subject, traced = probe(module, torch.clone), call.randomized(noise)

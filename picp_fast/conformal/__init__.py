@@ -1,9 +1,9 @@
 """Error bands with a finite-sample guarantee: centre ± q · scale."""
 
+from picp_fast.checks import FieldError
 from picp_fast.conformal.adaptive import AdaptivePredictor
 from picp_fast.conformal.band import Band
 from picp_fast.conformal.calibrator import Calibrator
-from picp_fast.conformal.checks import FieldError
 from picp_fast.conformal.diagnostics import Diagnostics
 from picp_fast.conformal.evidence import Evidence
 from picp_fast.conformal.guarantees import (

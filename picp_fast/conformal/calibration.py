@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from picp_fast.checks import refuse_fields
 from picp_fast.conformal.band import Outline
-from picp_fast.conformal.checks import refuse_fields
 from picp_fast.conformal.evidence import Evidence, Observed, centered
 from picp_fast.conformal.guarantees import Fraction, Guarantee, Marginal, Simultaneous
 from picp_fast.conformal.masks import filled, within

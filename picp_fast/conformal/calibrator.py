@@ -9,16 +9,17 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from picp_fast.checks import refuse_fields
 from picp_fast.conformal.calibration import Scores
-from picp_fast.conformal.checks import refuse_empty_masks, refuse_fields
 from picp_fast.conformal.guarantees import BUILT_IN, Guarantee, Pointwise, as_guarantee, checked_scores
+from picp_fast.conformal.masks import refuse_empty_masks
 from picp_fast.conformal.ranks import exact_alphas, has_levels
 from picp_fast.conformal.streaming.counting import Target
-from picp_fast.conformal.streaming.group import Group
 from picp_fast.conformal.streaming.ledger import Ledger
 from picp_fast.conformal.streaming.table import MEMORY_LIMIT, Columns, Space, Table
 from picp_fast.conformal.streaming.tally import Tally, kept_of, require_one_grid
 from picp_fast.files import PathLike
+from picp_fast.group import Group
 
 PerField = Tensor | Sequence[float] | None
 

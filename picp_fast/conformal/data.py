@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from picp_fast.conformal.checks import checked_mask, refuse_empty_masks, refuse_non_finite
-from picp_fast.conformal.masks import filled
+from picp_fast.checks import refuse_non_finite
+from picp_fast.conformal.masks import checked_mask, filled, refuse_empty_masks
 
 Item = Sequence[Tensor] | Mapping[str, Any]
 Data = Tensor | Item | Iterable[Item] | Dataset[Any] | None

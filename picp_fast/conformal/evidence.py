@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from picp_fast.conformal.checks import checked_mask, refuse_fields, refuse_non_finite
+from picp_fast.checks import refuse_fields, refuse_non_finite
+from picp_fast.conformal.masks import checked_mask
 from picp_fast.ops import memory
 
 Physics = Callable[[Tensor, Tensor], Tensor]

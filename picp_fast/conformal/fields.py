@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from picp_fast.conformal.data import Batch, as_batch
 from picp_fast.conformal.ranks import Rational
 from picp_fast.conformal.readers import BatchReader, Reader
-from picp_fast.conformal.streaming.group import Group
 from picp_fast.conformal.streaming.table import Table
+from picp_fast.group import Group
 
 _MOST_TUNING_FIELDS = 1024  # more would cost time and memory, and change no choice
 

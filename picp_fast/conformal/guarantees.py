@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from picp_fast.conformal.checks import checked_mask, refuse_empty_masks, refuse_fields
-from picp_fast.conformal.masks import count_points, filled
+from picp_fast.checks import refuse_fields
+from picp_fast.conformal.masks import checked_mask, count_points, filled, refuse_empty_masks
 from picp_fast.conformal.ranks import (
     Rational,
     exact,
@@ -21,7 +21,7 @@ from picp_fast.conformal.ranks import (
     select_quantile,
 )
 from picp_fast.conformal.streaming.counting import Census, Pool, Target, pooled_quantile, refuse_weightless
-from picp_fast.conformal.streaming.group import Group
+from picp_fast.group import Group
 from picp_fast.ops import kth_value
 
 Join = Callable[[Tensor], Tensor]  # (channels, fields) -> (1, fields)

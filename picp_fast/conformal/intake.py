@@ -8,11 +8,12 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+from picp_fast.checks import checked_count
 from picp_fast.conformal.data import Batch, Data, as_batch
 from picp_fast.conformal.fields import Fields, Indexed, Stream
 from picp_fast.conformal.readers import BatchReader, DatasetReader, LoaderReader, Reader
 from picp_fast.conformal.shards import has_index, shared, shared_stream
-from picp_fast.conformal.streaming.group import Group
+from picp_fast.group import Group
 
 
 def fields_of(
@@ -24,8 +25,8 @@ def fields_of(
     group: Group | None = None,
 ) -> Fields:
     """From tensors, a data set of fields, or an iterable of batches. `mask` serves those that have none."""
-    if batch_size is not None and batch_size < 1:
-        raise ValueError(f"batch_size must be at least 1, got {batch_size}")
+    if batch_size is not None:
+        batch_size = checked_count("batch_size", batch_size)
     if y is None and (x is None or isinstance(x, Tensor)):
         raise TypeError("y is missing: pass the tensors x and y, or one iterable of (x, y) batches")
     if y is None and prediction is not None:

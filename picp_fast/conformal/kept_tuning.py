@@ -11,10 +11,10 @@ from picp_fast.conformal.evidence import Evidence, Observed, Sources, per_channe
 from picp_fast.conformal.masks import filled
 from picp_fast.conformal.methods import Auto, Method, factors_for
 from picp_fast.conformal.sketch import Sampling, Sketch
-from picp_fast.conformal.streaming.group import Group
 from picp_fast.conformal.streaming.ledger import Ledger
 from picp_fast.conformal.streaming.table import Columns
 from picp_fast.conformal.tuning import Tuning
+from picp_fast.group import Group
 
 
 def sketch_of(batch: Observed, sampling: Sampling, method: Method, correct: bool) -> Columns:

@@ -1,7 +1,11 @@
 """Masks are true where a point counts, and None is all points."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
+
+from picp_fast.checks import refuse_fields
 
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -29,3 +33,26 @@ def filled(values: Tensor, mask: Tensor | None, outside: Tensor | float) -> Tens
 def count_points(mask: Tensor) -> Tensor:
     """(fields, channels) from (fields, channels, *grid)."""
     return mask.reshape(*mask.shape[:2], mask.shape[2:].numel()).count_nonzero(2)
+
+
+def refuse_empty_masks(mask: Tensor, indices: Sequence[int]) -> None:
+    """`mask` is (fields, channels, *grid)."""
+    has_points = mask.reshape(*mask.shape[:2], -1).view(torch.uint8).amax(2)  # `any` is not vectorised
+    refuse_fields(has_points == 0, indices, "has a channel with no point in its mask")
+
+
+def checked_mask(mask: object, shape: Sequence[int]) -> Tensor:
+    """`mask` expanded to `shape`, which is (fields, ...). It has all of those axes, or only the last ones."""
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
+        found = getattr(mask, "dtype", type(mask).__name__)
+        raise TypeError(f"mask must be a bool tensor, true where a point counts, got {found}")
+    if mask.ndim == len(shape):
+        fits = all(size in (1, full) for size, full in zip(mask.shape, shape, strict=True))
+    else:
+        fits = mask.shape in (tuple(shape)[1:], tuple(shape)[2:])
+    if not fits:
+        raise ValueError(
+            f"mask must have the shape {tuple(shape)}, with 1 on any axis that shares it, or the shape of "
+            f"the grid, got {tuple(mask.shape)}"
+        )
+    return mask.expand(*shape)

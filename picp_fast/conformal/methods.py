@@ -3,12 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
+from picp_fast.checks import checked_count
 from picp_fast.conformal.evidence import Evidence, Physics, Sigma, Solve, Sources
 from picp_fast.conformal.scales import UNIT, Blend, Scale, is_physical, term
 from picp_fast.conformal.search import RATIOS, narrowest_blend, widths_by_ratio
@@ -103,8 +103,8 @@ class Multigrid:
     tunes = True
 
     def __post_init__(self) -> None:
-        if self.cycles is not None and (not isinstance(self.cycles, Integral) or self.cycles < 1):
-            raise ValueError(f"cycles must be an integer of at least 1, got {self.cycles!r}")
+        if self.cycles is not None:
+            checked_count("cycles", self.cycles)
         if self.cycles is not None and self.solve is not None:
             raise ValueError("cycles is for a built-in equation's estimate: give either it or solve")
 

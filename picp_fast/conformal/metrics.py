@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from picp_fast.checks import refuse_no_fields
 from picp_fast.conformal.band import Band
-from picp_fast.conformal.checks import refuse_no_fields
 from picp_fast.ops.band import band_sums
 
 

@@ -7,7 +7,9 @@ from contextlib import contextmanager, suppress
 import torch
 from torch import Tensor, nn
 
-from picp_fast.files import fingerprint, tensors_of
+from picp_fast.checks import checked_count
+from picp_fast.files import tensors_of
+from picp_fast.hashes import fingerprint
 
 
 @contextmanager
@@ -51,10 +53,8 @@ class Rollout(nn.Module):
 
     def __init__(self, model: Callable[[Tensor], Tensor], steps: int) -> None:
         super().__init__()
-        if not isinstance(steps, int) or steps < 1:
-            raise ValueError(f"steps must be an integer of at least 1, got {steps!r}")
         self.model = model
-        self.steps = steps
+        self.steps = checked_count("steps", steps)
 
     def forward(self, x: Tensor) -> Tensor:
         states = [self.model(x)]

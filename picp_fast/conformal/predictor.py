@@ -25,12 +25,13 @@ from picp_fast.conformal.ranks import exact, exact_alphas
 from picp_fast.conformal.runner import Device, Runner
 from picp_fast.conformal.streaming.checkpoint import Checkpoint
 from picp_fast.conformal.streaming.counting import Target
-from picp_fast.conformal.streaming.group import Group
 from picp_fast.conformal.streaming.table import MEMORY_LIMIT, Columns, Space
 from picp_fast.conformal.streaming.tally import Tally, kept_of
 from picp_fast.conformal.summary import describe_calibration
 from picp_fast.conformal.tuning import Tuning
-from picp_fast.files import PathLike, fingerprint
+from picp_fast.files import PathLike
+from picp_fast.group import Group
+from picp_fast.hashes import fingerprint
 
 Model = Callable[[Tensor], Tensor]
 

@@ -14,7 +14,8 @@ from picp_fast.conformal.methods import NAMED, as_method
 from picp_fast.conformal.modules import weights_of
 from picp_fast.conformal.ranks import Rational
 from picp_fast.conformal.scales import Blend
-from picp_fast.files import Format, PathLike, fingerprint
+from picp_fast.files import Format, PathLike
+from picp_fast.hashes import fingerprint
 
 FORMAT = Format(
     "picp_fast calibration", version=2

@@ -14,7 +14,7 @@ from picp_fast.conformal.masks import count_points
 from picp_fast.conformal.ranks import Rational
 from picp_fast.conformal.search import Sample
 from picp_fast.conformal.sketch import Sampling, Sketch
-from picp_fast.conformal.streaming.group import Group
+from picp_fast.group import Group
 
 _LEAST_EXPLAINED = 0.1  # of the squared error
 

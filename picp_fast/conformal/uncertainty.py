@@ -2,12 +2,12 @@
 
 import zlib
 from collections.abc import Callable, Iterable
-from numbers import Integral
 from statistics import NormalDist
 
 import torch
 from torch import Tensor, nn
 
+from picp_fast.checks import checked_count
 from picp_fast.conformal.band import Band
 from picp_fast.conformal.data import Data
 from picp_fast.conformal.intake import fields_of
@@ -84,10 +84,8 @@ class MCDropout(Sampler):
             raise ValueError(
                 "MC dropout needs a module with dropout layers, such as pf.FNO(..., dropout=0.1)"
             )
-        for name, value, least in ("passes", passes, 2), ("seed", seed, 0):
-            if not isinstance(value, Integral) or value < least:
-                raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
-        self.model, self.passes, self.seed = model, int(passes), int(seed)
+        self.model = model
+        self.passes, self.seed = checked_count("passes", passes, 2), checked_count("seed", seed, 0)
 
     def get_extra_state(self) -> Tensor:
         """In the state_dict, so that a stored calibration notices a change."""

@@ -10,17 +10,17 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
+from picp_fast.checks import refuse_fields
 from picp_fast.conformal.calibration import Scores, parts_of, widest
-from picp_fast.conformal.checks import refuse_fields
 from picp_fast.conformal.evidence import Evidence
 from picp_fast.conformal.guarantees import BUILT_IN, Pointwise, Simultaneous
 from picp_fast.conformal.predictor import ConformalPredictor, Model
 from picp_fast.conformal.ranks import Rational
 from picp_fast.conformal.streaming.counting import Target
-from picp_fast.conformal.streaming.group import Group
 from picp_fast.conformal.streaming.ledger import Ledger
 from picp_fast.conformal.streaming.table import Columns, Space, Table
 from picp_fast.conformal.streaming.tally import Part, Tally, kept_of
+from picp_fast.group import Group
 from picp_fast.ops.histogram import keys_of
 
 # A sum of weights that should equal its goal may fall short of it by rounding.

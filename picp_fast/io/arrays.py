@@ -5,7 +5,6 @@ workers share nothing, and a folder may hold more files than a process can open.
 """
 
 import math
-import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -15,6 +14,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from picp_fast import host
 
 Box = tuple[slice, ...]  # a start and a stop on each axis
 Values = NDArray[Any]
@@ -136,7 +137,7 @@ def cut(whole: slice, step: int) -> list[slice]:
 
 
 def require_memory(size: int, what: object) -> None:
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = host.memory_bytes()
     if size > memory:
         raise MemoryError(
             f"reading {what} takes {size / 2**30:,.1f} GiB, and this machine has {memory / 2**30:,.1f} GiB"

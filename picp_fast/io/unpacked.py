@@ -15,7 +15,7 @@ from itertools import product
 
 import numpy as np
 
-from picp_fast.conformal.streaming.table import Space
+from picp_fast import host
 from picp_fast.io.arrays import Array, Box, Values, blamed_on, cut, replaced, sizes_of
 
 TILE_BYTES = 2**25
@@ -25,7 +25,7 @@ class Unpacked:
     """The file has no name, so the system removes it however the process ends."""
 
     def __init__(self) -> None:
-        self._folder = Space().folder
+        self._folder = host.scratch_folder()
         self._file = tempfile.TemporaryFile(buffering=0, dir=self._folder)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from picp_fast import ops
+from picp_fast.checks import checked_count
 from picp_fast.nn.dropout import Dropout
-from picp_fast.nn.sizes import checked_modes, checked_size
-from picp_fast.nn.spectral_conv import SpectralConv
+from picp_fast.nn.hooks import has_global_hooks, has_hooks
+from picp_fast.nn.spectral_conv import SpectralConv, checked_modes
 from picp_fast.ops.layer import check_field, without_autocast
 from picp_fast.ops.spectral import consuming_block
 
@@ -72,12 +73,12 @@ class FNO(nn.Module):
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        self.in_channels = checked_size("in_channels", in_channels)
-        self.out_channels = checked_size("out_channels", out_channels)
+        self.in_channels = checked_count("in_channels", in_channels)
+        self.out_channels = checked_count("out_channels", out_channels)
         self.modes = checked_modes(modes)
-        self.width = checked_size("width", width)
+        self.width = checked_count("width", width)
         self.coordinates = bool(coordinates)
-        self.padding = checked_size("padding", padding, least=0)
+        self.padding = checked_count("padding", padding, least=0)
         if not 0 <= dropout < 1:
             raise ValueError(f"expected dropout in [0, 1), got {dropout}")
         self.dropout = float(dropout)
@@ -85,7 +86,7 @@ class FNO(nn.Module):
         self.lift = nn.Linear(self.in_channels + len(self.modes) * self.coordinates, self.width)
         self.blocks = nn.ModuleList(
             FourierBlock(self.width, self.modes, gelu=index < layers - 1, dropout=self.dropout)
-            for index in range(checked_size("layers", layers))
+            for index in range(checked_count("layers", layers))
         )
         self.hidden = nn.Linear(self.width, HEAD_WIDTH)
         self.output = nn.Linear(HEAD_WIDTH, self.out_channels)
@@ -115,15 +116,10 @@ class FNO(nn.Module):
 
     def _blocks_are_private(self) -> bool:
         """Whether, in inference, no hook and no user's module can keep a field that passes between blocks."""
-        if (
-            torch.is_grad_enabled()
-            or torch.compiler.is_compiling()
-            or nn.modules.module._has_any_global_hook()
-        ):
+        if torch.is_grad_enabled() or torch.compiler.is_compiling() or has_global_hooks():
             return False
         return all(
-            type(module) in (FourierBlock, Dropout)
-            and not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+            type(module) in (FourierBlock, Dropout) and not (has_hooks(module) or "forward" in vars(module))
             for block in self.blocks
             for module in (block, getattr(block, "dropout", None))
             if module is not None

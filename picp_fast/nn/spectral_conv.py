@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from picp_fast import ops
-from picp_fast.nn.sizes import checked_modes, checked_size
+from picp_fast.checks import checked_count
 
 
 class SpectralConv(nn.Module):
@@ -21,8 +21,8 @@ class SpectralConv(nn.Module):
 
     def __init__(self, in_channels: int, out_channels: int, modes: int | Sequence[int]) -> None:
         super().__init__()
-        self.in_channels = checked_size("in_channels", in_channels)
-        self.out_channels = checked_size("out_channels", out_channels)
+        self.in_channels = checked_count("in_channels", in_channels)
+        self.out_channels = checked_count("out_channels", out_channels)
         self.modes = checked_modes(modes)
         frequencies = [2 * m for m in self.modes[:-1]] + [self.modes[-1]]
         self.weight = nn.Parameter(torch.empty(self.in_channels, self.out_channels, *frequencies, 2))
@@ -38,3 +38,10 @@ class SpectralConv(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, modes={self.modes}"
+
+
+def checked_modes(modes: int | Sequence[int]) -> tuple[int, ...]:
+    per_axis = tuple(modes) if isinstance(modes, Sequence) else (modes,)
+    if not 1 <= len(per_axis) <= 3:
+        raise ValueError(f"expected modes for one to three axes, such as (12, 12), got {modes!r}")
+    return tuple(checked_count("modes", m) for m in per_axis)

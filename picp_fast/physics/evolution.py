@@ -6,6 +6,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from picp_fast.checks import checked_count
 from picp_fast.ops import steady
 from picp_fast.ops.dispatch import transforms_active
 from picp_fast.ops.fields import capturing, positive, unobserved
@@ -17,7 +18,6 @@ from picp_fast.physics.domain import Domain
 from picp_fast.physics.fields import (
     Channel,
     Field,
-    checked_count,
     checked_field,
     checked_solution,
     evaluate,

@@ -46,12 +46,6 @@ def positive_number(name: str, value: object) -> float:
     return number
 
 
-def checked_count(name: str, value: object) -> int:
-    if not isinstance(value, Integral) or value < 1:
-        raise ValueError(f"{name} must be an integer of at least 1, got {value!r}")
-    return int(value)
-
-
 def checked_field(name: str, field: Any, positive: bool = False) -> Field:
     if isinstance(field, Real):
         return positive_number(name, field) if positive else finite_number(name, field)

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from picp_fast.checks import checked_count
 from picp_fast.ops import steady
 from picp_fast.ops.steady import Goal, System, Values
-from picp_fast.physics.fields import checked_count, positive_number
+from picp_fast.physics.fields import positive_number
 
 _CHECK = Goal(cycles=2000, tolerance=1e-5, anchored=True)
 

@@ -1,7 +1,6 @@
 """Keeps generated fields on disk, one block to a file, so that a stopped job resumes too."""
 
 import hashlib
-import re
 import warnings
 from functools import cache
 from importlib import metadata
@@ -9,7 +8,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from picp_fast.files import Format, PathLike, fingerprint
+from picp_fast.files import Format, PathLike
+from picp_fast.hashes import fingerprint, without_addresses
 
 FORMAT = Format("picp_fast block of fields", version=1)
 
@@ -24,8 +24,7 @@ class Cache:
     def __init__(self, root: PathLike | None, name: str, description: str) -> None:
         self._folder, self._writable = None, True
         if root is not None:
-            description = re.sub(" at 0x[0-9a-f]+", "", description)  # a function's address
-            key = hashlib.sha256(f"{description} {_code()}".encode()).hexdigest()[:16]
+            key = hashlib.sha256(f"{without_addresses(description)} {_code()}".encode()).hexdigest()[:16]
             self._folder = Path(root).expanduser() / f"{name}-{key}"
 
     def read(self, first: int) -> tuple[Tensor, Tensor] | None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import TypeAlias
 
 import numpy as np
@@ -10,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from picp_fast.checks import checked_count
 from picp_fast.files import PathLike
 from picp_fast.physics import Burgers, Diffusion, Elasticity, Vorticity
 from picp_fast.scenarios.cache import Cache
@@ -47,11 +47,8 @@ class Scenario:
         Field i depends only on the seed, i and the resolution. Fields are kept in the folder `cache`, and
         taken from there if they were made before. `on_field()` is called once for each finished field.
         """
-        resolution = self.resolution if resolution is None else resolution
-        for name, value, least in ("count", count, 1), ("resolution", resolution, 2), ("seed", seed, 0):
-            if not isinstance(value, Integral) or value < least:
-                raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
-        count, resolution, seed = int(count), int(resolution), int(seed)
+        count, seed = checked_count("count", count), checked_count("seed", seed, 0)
+        resolution = checked_count("resolution", self.resolution if resolution is None else resolution, 2)
 
         store = Cache(cache, f"{self.name}-{resolution}-{seed}", repr(self))
         grid = [resolution] * self.dimensions

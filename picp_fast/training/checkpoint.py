@@ -4,7 +4,6 @@ Each epoch's random numbers and each step's learning rate follow from the settin
 moments and the number of finished epochs are all the state there is.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from picp_fast.files import Format, PathLike, tensors_of
+from picp_fast.hashes import without_addresses
 from picp_fast.nn import FNO
 from picp_fast.training.surrogate import Surrogate, shapes
 
@@ -100,5 +100,5 @@ def _architecture(surrogate: Surrogate) -> dict[str, str]:
 
 
 def _summary(module: nn.Module) -> str:
-    """The module without its children, and without addresses, which change from process to process."""
-    return re.sub(r" at 0x[0-9a-fA-F]+", "", f"{type(module).__name__}({module.extra_repr()})")
+    """The module without its children."""
+    return without_addresses(f"{type(module).__name__}({module.extra_repr()})")

@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from picp_fast.conformal import FieldError
-from picp_fast.conformal.streaming.group import Group
-from picp_fast.files import field_hashes, fingerprint
+from picp_fast.checks import FieldError, refuse_non_finite
+from picp_fast.group import Group
+from picp_fast.hashes import field_hashes, fingerprint
 from picp_fast.progress import progress_bar
 from picp_fast.training.losses import norms
 from picp_fast.training.statistics import Fitting
 from picp_fast.training.surrogate import Surrogate
-from picp_fast.training.transforms import require_finite
 
 HELD_BYTES = 2**28  # a smaller data set is read once
 PART_BYTES = 2**24  # what is checked and measured at a time
@@ -134,8 +133,8 @@ def _checked(surrogate: Surrogate, x: Tensor, y: Tensor, first: int = 0) -> tupl
             f"expected x and y to hold the same, nonzero number of fields, got {tuple(x.shape)} "
             f"and {tuple(y.shape)}"
         )
-    require_finite(x, "x", first=first)
-    require_finite(y, "y", first=first)
+    for name, fields in ("x", x), ("y", y):
+        refuse_non_finite(fields, range(first, first + len(y)), name)
     sizes = norms(y)
     undefined = ((sizes == 0) | sizes.isinf()).nonzero()
     if len(undefined):

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -13,15 +12,15 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import Dataset
 
-from picp_fast.conformal.streaming.group import Group
+from picp_fast.checks import checked_count
 from picp_fast.files import PathLike
+from picp_fast.group import Group
 from picp_fast.progress import progress_bar
 from picp_fast.seeding import seeded
 from picp_fast.training.checkpoint import Checkpoint
 from picp_fast.training.data import TrainingData, training_data
 from picp_fast.training.losses import pinball, relative_l2
-from picp_fast.training.surrogate import Surrogate
-from picp_fast.training.transforms import Normalize
+from picp_fast.training.surrogate import Surrogate, normalized
 
 
 def train(
@@ -61,9 +60,7 @@ def train(
         raise TypeError(f"expected a torch module with parameters to train, got {type(model).__name__}")
     if isinstance(model, Surrogate) and quantiles is not None and tuple(quantiles) != model.quantiles:
         raise ValueError("a Surrogate carries its own quantiles: pass them as Surrogate(..., quantiles=...)")
-    surrogate = (
-        model if isinstance(model, Surrogate) else Surrogate(model, Normalize(), Normalize(), quantiles)
-    )
+    surrogate = model if isinstance(model, Surrogate) else normalized(model, quantiles=quantiles)
     device = next(surrogate.parameters()).device if device is None else device
     group = Group(distributed)
     progress = progress and group.rank == 0
@@ -110,9 +107,7 @@ class _Settings:
 
     def __post_init__(self) -> None:
         for name, least in (("epochs", 1), ("batch_size", 1), ("seed", 0)):
-            value = getattr(self, name)
-            if not isinstance(value, Integral) or int(value) < least:
-                raise ValueError(f"expected {name} to be an integer of at least {least}, got {value!r}")
+            checked_count(name, getattr(self, name), least)
         if not 0 < self.learning_rate < math.inf:
             raise ValueError(f"expected a finite, positive learning_rate, got {self.learning_rate}")
         if not 0 <= self.weight_decay < math.inf:

@@ -78,9 +78,10 @@ class Surrogate(nn.Module):
 
     def save(self, path: PathLike) -> None:
         """Write the weights, the transforms and a `pf.FNO`'s architecture to a safetensors file."""
-        FORMAT.write(path, tensors_of(self) | {"trained_on": self.trained_on}, self._header())
+        FORMAT.write(path, tensors_of(self) | {"trained_on": self.trained_on}, self.header())
 
-    def _header(self) -> dict[str, Any]:
+    def header(self) -> dict[str, Any]:
+        """All of its file but the tensors. It raises if a transform cannot be saved."""
         return {
             "fno": self.model.config if type(self.model) is FNO else None,
             "inputs": [_describe(step) for step in self.inputs],
@@ -115,6 +116,14 @@ class Surrogate(nn.Module):
                 )
         surrogate.load_state_dict(tensors, strict=False, assign=model is None)
         return surrogate.to(next(surrogate.parameters(), torch.empty(0)).device).eval()
+
+
+def normalized(
+    model: nn.Module, log_inputs: Sequence[int] | None = None, quantiles: Sequence[float] | None = None
+) -> Surrogate:
+    """The usual surrogate: each channel is normalised, the `log_inputs` after their logarithm."""
+    logarithm = [Log(log_inputs)] if log_inputs else []
+    return Surrogate(model, [*logarithm, Normalize()], Normalize(), quantiles)
 
 
 def shapes(state: dict[str, Tensor]) -> dict[str, str]:

@@ -1,25 +1,13 @@
 """Invertible maps between physical fields, `(batch, channels, *grid)`, and what a model works on."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from picp_fast.conformal import FieldError
-from picp_fast.files import fingerprint
-
-
-def require_finite(fields: Tensor, name: str, advice: str = "", first: int = 0) -> None:
-    """Raise an error that names the first field with a NaN or an infinity, counting from `first`."""
-    if math.isfinite(fields.sum()):  # a quick look first
-        return
-    bad = ~fields.isfinite().flatten(1).all(1)
-    if bad.any():
-        index = int(bad.nonzero()[0])
-        value = "NaN" if fields[index].isnan().any() else "an infinity"
-        raise FieldError(first + index, f"of {name} holds {value}{advice}")
+from picp_fast.checks import refuse_non_finite
+from picp_fast.hashes import fingerprint
 
 
 class Transform(nn.Module):
@@ -194,7 +182,7 @@ class Chain(nn.ModuleList):
         return fields
 
     def fit(self, fields: Tensor, name: str) -> None:
-        require_finite(fields, name)
+        refuse_non_finite(fields, range(len(fields)), name)
         for step in self:
             step.fit(fields)
             fields = checked_encode(step, fields, name)
@@ -203,8 +191,8 @@ class Chain(nn.ModuleList):
 def checked_encode(step: Transform, fields: Tensor, name: str, first: int = 0) -> Tensor:
     fields = step.encode(fields)
     advice = ": a logarithm needs positive values" if isinstance(step, Log) else ""
-    require_finite(fields, name, f" after {type(step).__name__}{advice}", first)
-    return fields
+    indices = range(first, first + len(fields))
+    return refuse_non_finite(fields, indices, f"{name} after {type(step).__name__}{advice}")
 
 
 def _spread(statistic: Tensor, fields: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 import picp_fast as pf
 from picp_fast.conformal.streaming import table
 from picp_fast.conformal.streaming.counting import Census, Pool, Target, pooled_quantile
-from picp_fast.conformal.streaming.group import Group
+from picp_fast.group import Group
 from tests.ops.test_select import VALUES
 
 GUARANTEES = ["marginal", "pointwise", "simultaneous", pf.Fraction(0.7)]

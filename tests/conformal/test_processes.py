@@ -10,7 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset, default_collate
 
 import picp_fast as pf
-from picp_fast.conformal.streaming import checkpoint, group
+from picp_fast import group
+from picp_fast.conformal.streaming import checkpoint
 from tests.conformal.processes import in_group
 
 FIELDS = 101

@@ -244,11 +244,11 @@ def test_config_and_state_rebuild_the_model():
     ("options", "error", "message"),
     [
         ({"modes": (1, 2, 3, 4)}, ValueError, "one to three axes"),
-        ({"modes": (4, 0)}, ValueError, "modes of at least 1"),
-        ({"modes": (4.0, 4.0)}, TypeError, "integer for modes"),
-        ({"width": 0}, ValueError, "width of at least 1"),
-        ({"layers": 0}, ValueError, "layers of at least 1"),
-        ({"padding": 0.1}, TypeError, "integer for padding"),
+        ({"modes": (4, 0)}, ValueError, "modes must be an integer of at least 1"),
+        ({"modes": (4.0, 4.0)}, ValueError, "modes must be an integer"),
+        ({"width": 0}, ValueError, "width must be an integer of at least 1"),
+        ({"layers": 0}, ValueError, "layers must be an integer of at least 1"),
+        ({"padding": 0.1}, ValueError, "padding must be an integer"),
         ({"dropout": 1}, ValueError, r"dropout in \[0, 1\)"),
     ],
 )

@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import picp_fast as pf
-from picp_fast.files import field_hashes
+from picp_fast.hashes import field_hashes
 from picp_fast.training import Transform
 from picp_fast.training import data as training_data
 from tests.training.test_checkpoint import one_value_changed, stop_after, train
@@ -64,11 +64,15 @@ def test_it_resumes_to_the_same_bits_and_only_on_the_same_data(data, tmp_path):
 @pytest.mark.usefixtures("_streamed")
 @pytest.mark.parametrize(
     ("side", "value", "message"),
-    [(0, torch.nan, "x holds NaN"), (0, -1.0, "x holds NaN after Log"), (1, 0.0, "y has norm 0")],
+    [
+        (0, torch.nan, "has a NaN .* in its x$"),
+        (0, -1.0, "has a NaN .* in its x after Log"),
+        (1, 0.0, "of y has norm 0"),
+    ],
 )
 def test_a_bad_field_is_named_before_the_first_step(data, side, value, message):
     data[side][17] = value
-    with pytest.raises(ValueError, match=f"field 17 of {message}"):
+    with pytest.raises(ValueError, match=f"field 17 {message}"):
         train(surrogate(), TensorDataset(*data), None, on_epoch=pytest.fail)
 
 

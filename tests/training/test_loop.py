@@ -92,9 +92,9 @@ def test_progress_goes_to_standard_error_only_when_asked(data, capsys):
 @pytest.mark.parametrize(
     ("side", "value", "message"),
     [
-        (0, torch.nan, "field 7 of x holds NaN"),
-        (1, torch.inf, "field 7 of y holds an infinity"),
-        (0, -1.0, "field 7 of x holds NaN after Log: a logarithm needs positive values"),
+        (0, torch.nan, "field 7 has a NaN or an infinity in its x"),
+        (1, torch.inf, "field 7 has a NaN or an infinity in its y"),
+        (0, -1.0, "field 7 has a NaN or an infinity in its x after Log: a logarithm needs positive values"),
         (1, 0.0, "field 7 of y has norm 0"),
     ],
 )
@@ -120,9 +120,9 @@ def test_a_last_step_that_ruins_the_weights_is_an_error_and_is_not_saved(data, t
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"epochs": 0}, ValueError, "epochs to be an integer of at least 1"),
-        ({"batch_size": 2.5}, ValueError, "batch_size to be an integer"),
-        ({"seed": -1}, ValueError, "seed to be an integer of at least 0"),
+        ({"epochs": 0}, ValueError, "epochs must be an integer of at least 1"),
+        ({"batch_size": 2.5}, ValueError, "batch_size must be an integer"),
+        ({"seed": -1}, ValueError, "seed must be an integer of at least 0"),
         ({"learning_rate": torch.nan}, ValueError, "positive learning_rate"),
         ({"weight_decay": -1}, ValueError, "weight_decay of at least 0"),
         ({"model": torch.sin}, TypeError, "parameters to train"),

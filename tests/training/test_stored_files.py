@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 import picp_fast as pf
-from picp_fast.files import field_hashes
+from picp_fast.hashes import field_hashes
 from tests.support import relative_error
 
 STORED = Path(__file__).parent / "stored"

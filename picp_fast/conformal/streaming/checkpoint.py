@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from picp_fast.conformal.data import Batch, checksums
-from picp_fast.conformal.streaming.group import Group
 from picp_fast.conformal.streaming.table import Columns, Segment, Space, Table, naming
 from picp_fast.files import Format, PathLike
+from picp_fast.group import Group
 
 FORMAT = Format("picp_fast calibration checkpoint", version=1)
 

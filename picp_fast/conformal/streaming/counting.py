@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from picp_fast.conformal.ranks import Rational, warn_of_infinity
-from picp_fast.conformal.streaming.group import Group
+from picp_fast.group import Group
 from picp_fast.ops import kth_value
 from picp_fast.ops.histogram import add_histogram, keys_of, values_of
 

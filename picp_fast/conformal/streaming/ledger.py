@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from picp_fast.conformal.checks import refuse_no_fields
-from picp_fast.conformal.streaming.group import Group
+from picp_fast.checks import refuse_no_fields
 from picp_fast.conformal.streaming.table import Segment, Table
+from picp_fast.group import Group
 
 
 class Ledger:

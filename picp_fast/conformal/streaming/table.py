@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from picp_fast import host
 from picp_fast.files import PathLike
 
 MEMORY_LIMIT = 1 << 29
@@ -42,7 +43,7 @@ class Space:
 
     @cached_property
     def limit(self) -> int:
-        return int(min(self.memory_limit, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")))
+        return int(min(self.memory_limit, host.memory_bytes()))
 
     @cached_property
     def block_bytes(self) -> int:
@@ -50,8 +51,7 @@ class Space:
 
     @property
     def folder(self) -> Path:
-        """/tmp is often in memory itself, and /var/tmp is meant for large files."""
-        return Path(self.spill_folder or os.getenv("TMPDIR") or "/var/tmp")
+        return Path(self.spill_folder or host.scratch_folder())
 
 
 class Segment(NamedTuple):

@@ -1,9 +1,9 @@
-"""Errors that name the field at fault."""
+"""Checks of users' input that the whole package shares. Their errors name the argument or the field."""
 
 import math
 from collections.abc import Sequence
+from numbers import Integral
 
-import torch
 from torch import Tensor
 
 
@@ -36,24 +36,7 @@ def refuse_no_fields(count: int) -> None:
         raise ValueError("the data hold no fields: expected at least one (an iterator can be read only once)")
 
 
-def refuse_empty_masks(mask: Tensor, indices: Sequence[int]) -> None:
-    """`mask` is (fields, channels, *grid)."""
-    has_points = mask.reshape(*mask.shape[:2], -1).view(torch.uint8).amax(2)  # `any` is not vectorised
-    refuse_fields(has_points == 0, indices, "has a channel with no point in its mask")
-
-
-def checked_mask(mask: object, shape: Sequence[int]) -> Tensor:
-    """`mask` expanded to `shape`, which is (fields, ...). It has all of those axes, or only the last ones."""
-    if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
-        found = getattr(mask, "dtype", type(mask).__name__)
-        raise TypeError(f"mask must be a bool tensor, true where a point counts, got {found}")
-    if mask.ndim == len(shape):
-        fits = all(size in (1, full) for size, full in zip(mask.shape, shape, strict=True))
-    else:
-        fits = mask.shape in (tuple(shape)[1:], tuple(shape)[2:])
-    if not fits:
-        raise ValueError(
-            f"mask must have the shape {tuple(shape)}, with 1 on any axis that shares it, or the shape of "
-            f"the grid, got {tuple(mask.shape)}"
-        )
-    return mask.expand(*shape)
+def checked_count(name: str, value: object, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
+    return int(value)
