@@ -20,7 +20,7 @@ import scipy.io
 import torch
 
 import picp_fast as pf
-from picp_fast.conformal.data import fields_at_once
+from picp_fast.conformal.reading.batch import fields_at_once
 
 
 def _hdf5(path: Path, x: Any, **options: Any) -> None:

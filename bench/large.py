@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 import picp_fast as pf
-from picp_fast.conformal.intake import fields_of
+from picp_fast.conformal.reading.intake import fields_of
 
 PHYSICS = pf.Diffusion(coefficient=pf.Channel(0), source=1.0)
 

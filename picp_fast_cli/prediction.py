@@ -13,8 +13,8 @@ from torch import Tensor, distributed
 import picp_fast as pf
 from picp_fast.checks import refuse_non_finite
 from picp_fast.conformal import FieldError
-from picp_fast.conformal.data import fields_at_once
 from picp_fast.conformal.modules import inference
+from picp_fast.conformal.reading.batch import fields_at_once
 from picp_fast.io import results
 from picp_fast.io.arrays import Values
 from picp_fast.io.models import Model

@@ -81,7 +81,7 @@ class Accelerated(nn.Module):
 
     def _check(self, call: Call) -> Replacement | str:
         x = call.tensors[0]
-        if x.is_cuda and torch.cuda.is_current_stream_capturing():
+        if dispatch.capturing(x):
             raise NotUnderstood("was not called before its CUDA graph was captured")
         try:
             with comparison.unnoticed(x.device):

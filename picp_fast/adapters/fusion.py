@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from picp_fast import ops
-from picp_fast.adapters.conventions import Convention
 from picp_fast.adapters.state import NotUnderstood
+from picp_fast.adapters.wiring import Convention
 
 aten = torch.ops.aten
 

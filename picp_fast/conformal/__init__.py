@@ -6,6 +6,7 @@ from picp_fast.conformal.band import Band
 from picp_fast.conformal.calibrator import Calibrator
 from picp_fast.conformal.diagnostics import Diagnostics
 from picp_fast.conformal.evidence import Evidence
+from picp_fast.conformal.fitting.tuning import Tuning
 from picp_fast.conformal.guarantees import (
     Fraction,
     Guarantee,
@@ -28,7 +29,6 @@ from picp_fast.conformal.metrics import Metrics
 from picp_fast.conformal.modules import Rollout
 from picp_fast.conformal.predictor import ConformalPredictor
 from picp_fast.conformal.streaming.table import MEMORY_LIMIT
-from picp_fast.conformal.tuning import Tuning
 from picp_fast.conformal.uncertainty import Ensemble, MCDropout
 from picp_fast.conformal.weighted import WeightedPredictor
 

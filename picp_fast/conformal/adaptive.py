@@ -10,13 +10,13 @@ from torch import Tensor
 
 from picp_fast.conformal.band import Band, Outline
 from picp_fast.conformal.calibration import Scores, quantile
-from picp_fast.conformal.data import as_batch
 from picp_fast.conformal.evidence import Evidence
 from picp_fast.conformal.guarantees import Fraction, Marginal, Simultaneous
 from picp_fast.conformal.masks import filled
 from picp_fast.conformal.metrics import field_statistics
 from picp_fast.conformal.predictor import ConformalPredictor, Model
 from picp_fast.conformal.ranks import Rational
+from picp_fast.conformal.reading.batch import as_batch
 from picp_fast.conformal.streaming.table import Columns
 from picp_fast.conformal.streaming.tally import Tally, kept_of
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from picp_fast.conformal.evidence import output_like
+from picp_fast.conformal.arithmetic import output_like
 from picp_fast.ops.band import bounds
 
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from picp_fast.conformal.band import Band
+from picp_fast.conformal.fitting.search import LEAST_GAIN, RATIOS, widths_by_ratio
+from picp_fast.conformal.fitting.tuning import Tuning
 from picp_fast.conformal.metrics import Metrics
-from picp_fast.conformal.search import LEAST_GAIN, RATIOS, widths_by_ratio
-from picp_fast.conformal.tuning import Tuning
 from picp_fast.ops import kth_value
 
 _BINS = 5

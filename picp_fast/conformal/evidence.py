@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from picp_fast.checks import refuse_fields, refuse_non_finite
+from picp_fast.conformal.arithmetic import absolute, field_mean, output_like, per_channel
 from picp_fast.conformal.masks import checked_mask
-from picp_fast.ops import memory
 
 Physics = Callable[[Tensor, Tensor], Tensor]
 """(x, u) -> residual. It may also have `estimate_error(x, u)`, `prescribed(x, u)` and `score(...)`."""
@@ -23,7 +23,6 @@ Solve = Callable[[Tensor, Tensor], Tensor]
 """(x, residual) -> about A⁻¹ residual, which estimates truth - prediction."""
 
 _SIGMA_FLOOR = 1e-3  # of its mean over the field
-_LONGEST_SUM = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -128,40 +127,6 @@ class Observed(NamedTuple):
     evidence: Evidence
     truth: Tensor  # equal to the prediction outside the mask
     mask: Tensor | None
-
-
-def output_like(values: Tensor) -> Tensor:
-    """For `out=`. On the CPU fresh pages cost several times what an elementwise operation does."""
-    return memory.empty(values.shape, values)
-
-
-def absolute(values: Tensor) -> Tensor:
-    return torch.abs(values, out=output_like(values))
-
-
-def field_sums(values: Tensor) -> Tensor:
-    """(fields, channels) in float64, with the same bits in any batch and on any number of threads.
-
-    Torch shares a long sum among threads only if it is the only one.
-    """
-    rows = values.reshape(*values.shape[:2], values.shape[2:].numel())
-    if rows.shape[2] <= _LONGEST_SUM:
-        return rows.sum(2).double()
-    whole = rows.shape[2] - rows.shape[2] % _LONGEST_SUM
-    parts = rows[..., :whole].unflatten(2, (-1, _LONGEST_SUM)).sum(3)
-    return field_sums(parts.double()) + rows[..., whole:].sum(2)
-
-
-def field_mean(values: Tensor) -> Tensor:
-    """Over the grid, whose axes stay."""
-    if 1 < values.shape[2:].numel() <= _LONGEST_SUM:
-        return values.mean(list(range(2, values.ndim)), keepdim=True)
-    means = (field_sums(values) / values.shape[2:].numel()).to(values.dtype)
-    return means.view(*means.shape, *[1] * (values.ndim - 2))
-
-
-def per_channel(values: Sequence[float], like: Tensor) -> Tensor:
-    return like.new_tensor(values).view(-1, *[1] * (like.ndim - 2))
 
 
 def centered(values: Tensor, evidence: Evidence, beta: Sequence[float] | None) -> Tensor:

@@ -23,6 +23,7 @@ from picp_fast.conformal.ranks import (
 from picp_fast.conformal.streaming.counting import Census, Pool, Target, pooled_quantile, refuse_weightless
 from picp_fast.group import Group
 from picp_fast.ops import kth_value
+from picp_fast.ops.dispatch import capturing
 
 Join = Callable[[Tensor], Tensor]  # (channels, fields) -> (1, fields)
 
@@ -181,8 +182,7 @@ def conformal_quantile(
         refuse_empty_masks(mask, range(len(scores)))
     q = guarantee.quantile(scores, alphas, None, mask)[:, 0]
     # Selection passes a NaN on, so clean scores are read only once. A CUDA graph gets the NaN.
-    is_captured = q.is_cuda and torch.cuda.is_current_stream_capturing()
-    if not is_captured and math.isnan(q.detach() if q.numel() == 1 else q.detach().max()):
+    if not capturing(q) and math.isnan(q.detach() if q.numel() == 1 else q.detach().max()):
         refuse_fields(scores.isnan(), range(len(scores)), "has a NaN score")
     return q if has_levels(alpha) else q[0]
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from picp_fast.conformal.data import Batch
 from picp_fast.conformal.evidence import Observed
-from picp_fast.conformal.fields import Fields, Indexed, Stream
+from picp_fast.conformal.reading.batch import Batch
+from picp_fast.conformal.reading.fields import Fields, Indexed, Stream
 from picp_fast.conformal.runner import Device, Runner
 from picp_fast.conformal.streaming.checkpoint import Checkpoint
 from picp_fast.conformal.streaming.ledger import Ledger

@@ -10,25 +10,26 @@ from torch import Tensor
 from picp_fast.conformal import storage
 from picp_fast.conformal.band import Band
 from picp_fast.conformal.calibration import Calibration, Scores
-from picp_fast.conformal.data import Data, check_prediction
 from picp_fast.conformal.diagnostics import Diagnostics, diagnose
 from picp_fast.conformal.evidence import Evidence, Observed, Physics
-from picp_fast.conformal.fields import Fields, Indexed
-from picp_fast.conformal.fitting import Fitter
+from picp_fast.conformal.fitting.fitter import Fitter
+from picp_fast.conformal.fitting.tuning import Tuning
 from picp_fast.conformal.guarantees import Guarantee, as_guarantee
-from picp_fast.conformal.intake import fields_of
 from picp_fast.conformal.job import Job, Progress
-from picp_fast.conformal.methods import CQR, Method, as_method, sources_for
+from picp_fast.conformal.methods import CQR, Method
 from picp_fast.conformal.metrics import Metrics, field_statistics, metrics_of
 from picp_fast.conformal.modules import inference, unwrapped, weights_of
+from picp_fast.conformal.options import as_method, sources_for
 from picp_fast.conformal.ranks import exact, exact_alphas
+from picp_fast.conformal.reading.batch import Data, check_prediction
+from picp_fast.conformal.reading.fields import Fields, Indexed
+from picp_fast.conformal.reading.intake import fields_of
 from picp_fast.conformal.runner import Device, Runner
 from picp_fast.conformal.streaming.checkpoint import Checkpoint
 from picp_fast.conformal.streaming.counting import Target
 from picp_fast.conformal.streaming.table import MEMORY_LIMIT, Columns, Space
 from picp_fast.conformal.streaming.tally import Tally, kept_of
 from picp_fast.conformal.summary import describe_calibration
-from picp_fast.conformal.tuning import Tuning
 from picp_fast.files import PathLike
 from picp_fast.group import Group
 from picp_fast.hashes import fingerprint

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from picp_fast.checks import FieldError, refuse_non_finite
-from picp_fast.conformal.data import Batch
 from picp_fast.conformal.evidence import Evidence, Observed, Sources
 from picp_fast.conformal.modules import device_of
+from picp_fast.conformal.reading.batch import Batch
 from picp_fast.conformal.uncertainty import Sampler
 
 Device = torch.device | str | None

@@ -7,7 +7,8 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from picp_fast.conformal.evidence import Evidence, absolute, output_like, per_channel
+from picp_fast.conformal.arithmetic import absolute, output_like, per_channel
+from picp_fast.conformal.evidence import Evidence
 
 Scale = Callable[[Evidence], Tensor]
 """A positive tensor that broadcasts to the prediction. No field's values may depend on another field."""

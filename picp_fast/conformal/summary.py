@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from picp_fast.conformal.calibration import Calibration
 from picp_fast.conformal.evidence import Physics
 from picp_fast.conformal.guarantees import Fraction, Guarantee
-from picp_fast.conformal.methods import PICP, Method, Multigrid, name_of
+from picp_fast.conformal.methods import PICP, Method, Multigrid
+from picp_fast.conformal.options import name_of
 from picp_fast.conformal.ranks import Rational
 from picp_fast.conformal.scales import Blend
 

@@ -1,4 +1,4 @@
-"""Decides, call by call, whether an op runs on the reference, the C++ kernels or Triton."""
+"""Decides, call by call, whether an op runs on the reference, the C++ kernels or Triton, and by what route."""
 
 import importlib
 import threading
@@ -111,3 +111,38 @@ def implementation(op: str, name: str, x: Tensor) -> ModuleType:
 @cache
 def _import(module: str) -> ModuleType:
     return importlib.import_module(f"picp_fast.ops.{module}")
+
+
+_PLAIN = Tensor, torch.nn.Parameter
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
+
+
+def unobserved(*values: Tensor | float | None, constant: bool = False) -> bool:
+    """Whether any tensors among these are plain ones, and no compiler, tracer or mode watches the call.
+
+    To be `constant` too, none may need a gradient.
+    """
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._is_tracing()
+    ):
+        return False
+    constant = constant and torch.is_grad_enabled()
+    for t in values:
+        if t is None or isinstance(t, (float, int)):
+            continue
+        if type(t) not in _PLAIN or (constant and t.requires_grad) or t.is_neg() or _is_batched(t):
+            return False
+    return True
+
+
+def direct(*values: Tensor | float | None) -> bool:
+    """Whether a kernel may run outside its registered op, which takes longer than a small field does."""
+    return unobserved(*values, constant=True)
+
+
+def capturing(x: Tensor) -> bool:
+    """Whether work on `x` is being recorded in a CUDA graph."""
+    return x.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()

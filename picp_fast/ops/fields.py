@@ -1,43 +1,9 @@
-"""What the stencil ops share: how they take fields, refuse a coefficient, and skip torch's dispatcher."""
+"""What the stencil ops share: how they take fields, and refuse a coefficient."""
 
 import torch
 from torch import Tensor
 
 from picp_fast.ops import dispatch
-
-_PLAIN = Tensor, torch.nn.Parameter
-_is_batched = torch._C._functorch.is_legacy_batchedtensor
-
-
-def unobserved(*values: Tensor | float | None, constant: bool = False) -> bool:
-    """Whether any tensors among these are plain ones, and no compiler, tracer or mode watches the call.
-
-    To be `constant` too, none may need a gradient.
-    """
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._is_tracing()
-    ):
-        return False
-    constant = constant and torch.is_grad_enabled()
-    for t in values:
-        if t is None or isinstance(t, (float, int)):
-            continue
-        if type(t) not in _PLAIN or (constant and t.requires_grad) or t.is_neg() or _is_batched(t):
-            return False
-    return True
-
-
-def direct(*values: Tensor | float | None) -> bool:
-    """Whether a kernel may run outside its registered op, which takes longer than a small field does."""
-    return unobserved(*values, constant=True)
-
-
-def capturing(x: Tensor) -> bool:
-    """Whether work on `x` is being recorded in a CUDA graph."""
-    return x.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
 
 
 def packed(fields: Tensor) -> Tensor:
@@ -47,7 +13,7 @@ def packed(fields: Tensor) -> Tensor:
 
 def positive(name: str, k: Tensor) -> Tensor:
     """`k`, if it is positive and finite. If not, this raises, or where nothing can, puts NaN there."""
-    if torch.compiler.is_compiling() or dispatch.transforms_active() or k.is_meta or capturing(k):
+    if torch.compiler.is_compiling() or dispatch.transforms_active() or k.is_meta or dispatch.capturing(k):
         return k.where(_is_valid(k), torch.nan)
     require_positive(name, k)
     return k

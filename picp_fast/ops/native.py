@@ -42,7 +42,7 @@ def instruction_set(name: str) -> Iterator[None]:
 def call(kernel: str, *arguments: object) -> Any:
     """Run a C++ kernel on torch's threads. Tensors must be contiguous.
 
-    Call this from a registered op, or after `fields.direct`: DLPack drops a tensor's lazy sign.
+    Call this from a registered op, or after `dispatch.direct`: DLPack drops a tensor's lazy sign.
     """
     values = [a if type(a) in _NO_TENSORS or not isinstance(a, Tensor) else to_dlpack(a) for a in arguments]
     return getattr(_load(current_instruction_set()), kernel)(*values, torch.get_num_threads())

@@ -1,15 +1,13 @@
 """Equations in time. The solution's channels are snapshots, and the residual holds between them."""
 
 from dataclasses import KW_ONLY, dataclass, field
-from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from picp_fast.checks import checked_count
 from picp_fast.ops import steady
-from picp_fast.ops.dispatch import transforms_active
-from picp_fast.ops.fields import capturing, positive, unobserved
+from picp_fast.ops.fields import positive
 from picp_fast.ops.layer import without_autocast
 from picp_fast.ops.steady import Volumes, as_tensor
 from picp_fast.physics.boundaries import Boundary, Periodic, checked_boundary, conditions
@@ -26,6 +24,7 @@ from picp_fast.physics.fields import (
 from picp_fast.physics.grid import Extent, Layout, checked_extent, checked_layout, lines
 from picp_fast.physics.marching import accelerate, march
 from picp_fast.physics.steady import data_norm
+from picp_fast.physics.waves import waves_for
 
 _FIRST_CHANNEL = Channel(0)
 
@@ -171,7 +170,7 @@ class Vorticity(Evolution):
         if not len(u):  # which the FFT refuses
             return u.clone()
         initial, viscosity, forcing = self._fields(x, u)
-        snapshots, grid, waves = torch.cat([initial, u], 1), u.shape[2:], _waves(self.extent, u)
+        snapshots, grid, waves = torch.cat([initial, u], 1), u.shape[2:], waves_for(self.extent, u)
         spectra = torch.fft.rfft2(snapshots)
         laplacian = torch.fft.irfft2(-waves.squared * spectra, grid)
         rate = viscosity * laplacian - waves.advection(spectra)
@@ -185,42 +184,7 @@ class Vorticity(Evolution):
 
     def _decay(self, viscosity: Tensor | float, u: Tensor) -> tuple[Tensor, Tensor]:
         mean = viscosity.mean((2, 3), keepdim=True) if isinstance(viscosity, Tensor) else viscosity
-        decay = mean * self.time_step * _waves(self.extent, u).squared
+        decay = mean * self.time_step * waves_for(self.extent, u).squared
         safe = decay.clamp_min(0.1)  # below, the two terms cancel, and their series takes over
         late = torch.where(decay > 0.1, -1 / torch.expm1(-safe) - 1 / safe, 0.5 + decay / 12 - decay**3 / 720)
         return decay, late
-
-
-class Waves:
-    """The wavenumbers of `rfft2` on a periodic grid."""
-
-    def __init__(self, grid: torch.Size, extent: Extent, like: Tensor) -> None:
-        self.grid, numbers, odd = grid, [], []
-        for line, frequencies in zip(
-            lines(grid, "cell", extent), (torch.fft.fftfreq, torch.fft.rfftfreq), strict=True
-        ):
-            k = 2 * torch.pi * frequencies(line.points, line.spacing, dtype=like.dtype, device=like.device)
-            numbers.append(k)
-            # The slope of the shortest wave of an even axis vanishes at every point.
-            odd.append(k * (2 * torch.arange(len(k), device=like.device) != line.points))
-        self.squared = numbers[0][:, None] ** 2 + numbers[1] ** 2
-        dx, dy = torch.broadcast_tensors(1j * odd[0][:, None], 1j * odd[1])
-        stream = torch.where(self.squared > 0, 1 / self.squared, 0)
-        self._factors = dy * stream, dx, -dx * stream, dy
-
-    def advection(self, spectra: Tensor) -> Tensor:
-        """v · grad ω at the points, from the spectra of ω."""
-        vx, slope_x, vy, slope_y = (torch.fft.irfft2(spectra * factor, self.grid) for factor in self._factors)
-        return torch.addcmul(vx * slope_x, vy, slope_y)
-
-
-def _waves(extent: Extent, u: Tensor) -> Waves:
-    if not unobserved(u) or capturing(u) or transforms_active():
-        return Waves(u.shape[2:], extent, u)
-    return _kept_waves(u.shape[2:], extent, u.dtype, u.device)
-
-
-@lru_cache(maxsize=8)
-def _kept_waves(grid: torch.Size, extent: Extent, dtype: torch.dtype, device: torch.device) -> Waves:
-    with torch.inference_mode(False):  # a later call may train
-        return Waves(grid, extent, torch.empty(0, dtype=dtype, device=device))

@@ -8,7 +8,7 @@ from scipy import fft
 from torch import Tensor
 
 from picp_fast.physics import Channel, Vorticity
-from picp_fast.physics.evolution import Waves
+from picp_fast.physics.waves import Waves
 from picp_fast.scenarios.scenario import Array, Fields, Randoms, Scenario, stacked
 
 _VISCOSITY, _TIME_STEP, _SNAPSHOTS = 1e-3, 0.5, 8

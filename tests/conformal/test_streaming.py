@@ -7,8 +7,9 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import picp_fast as pf
-from picp_fast.conformal import fields, sketch
 from picp_fast.conformal.calibration import Scores, quantile
+from picp_fast.conformal.fitting import sketch
+from picp_fast.conformal.reading import fields
 from picp_fast.conformal.streaming import table
 from tests.conformal.test_calibrator import by_definition, each_guarantee
 from tests.conformal.test_masks import EasyWalls

@@ -13,7 +13,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor
 
-from picp_fast.conformal.data import Batch, checksums
+from picp_fast.conformal.reading.batch import Batch, checksums
 from picp_fast.conformal.streaming.table import Columns, Segment, Space, Table, naming
 from picp_fast.files import Format, PathLike
 from picp_fast.group import Group

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from picp_fast.ops import dispatch, memory
 from picp_fast.ops.banded import reference
-from picp_fast.ops.fields import capturing, direct
 
 
 class Banded(NamedTuple):
@@ -57,11 +56,11 @@ def _tables(matrix: Any, dtype: torch.dtype, device: torch.device) -> tuple[Tens
 def multiply(matrix: Banded, x: Tensor, dim: int, scale: float = 1.0) -> Tensor:
     """The product times `scale`. `dim` is not negative, and the tables have the type and device of `x`."""
     backend = dispatch.choose(x)
-    if capturing(x):
+    if dispatch.capturing(x):
         _in_graphs[id(matrix.columns)] = matrix
     if backend == "reference":
         return scale * reference.multiply(x, dim, *matrix[:2])
-    return (_run if direct(x) else _MULTIPLY)(x, dim, scale, *matrix, backend)
+    return (_run if dispatch.direct(x) else _MULTIPLY)(x, dim, scale, *matrix, backend)
 
 
 def _shape(x: Tensor, dim: int, columns: Tensor) -> tuple[int, ...]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from picp_fast.ops import dispatch, memory
 from picp_fast.ops.diffusion import reference
 from picp_fast.ops.diffusion.stencil import pins
-from picp_fast.ops.fields import direct, packed, positive, require_positive
+from picp_fast.ops.fields import packed, positive, require_positive
 
 
 def residual(
@@ -23,7 +23,7 @@ def residual(
     """Without `check`, k is taken on trust, and a GPU is not waited for."""
     backend = dispatch.choose(u)
     if backend != "reference":
-        run = _run_residual if direct(u, k, source) else _RESIDUAL
+        run = _run_residual if dispatch.direct(u, k, source) else _RESIDUAL
         return run(u, k, *_split(source), stencil, harmonic, backend, check)
     return reference.residual(u, positive("coefficient", k) if check else k, source, stencil, harmonic)
 
@@ -45,7 +45,7 @@ def score(
     )
     if backend == "reference" or needs_gradient or truth.dtype != u.dtype:
         return reference.score(residual(u, k, source, stencil, harmonic, check), u, truth, weight)
-    run = _run_residual if direct(u, k, source, truth) else _SCORE
+    run = _run_residual if dispatch.direct(u, k, source, truth) else _SCORE
     return run(u, k, *_split(source), stencil, harmonic, backend, check, truth, weight)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from picp_fast.ops.diffusion.triton_columns import Tile, beside, face_mean, load, locate, walk, weights
 from picp_fast.ops.diffusion.triton_gradients import gather_gradients
-from picp_fast.ops.fields import capturing
+from picp_fast.ops.dispatch import capturing
 
 _RESIDUAL_TILES = {
     (1, 1): Tile(1, 8),

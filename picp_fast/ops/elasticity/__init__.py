@@ -13,14 +13,14 @@ from torch import Tensor
 from picp_fast.ops import dispatch, memory
 from picp_fast.ops.elasticity import reference
 from picp_fast.ops.elasticity.element import couplings
-from picp_fast.ops.fields import direct, packed
+from picp_fast.ops.fields import packed
 
 
 def residual(u: Tensor, modulus: Tensor, load: Tensor | None, element: Sequence[float]) -> Tensor:
     backend = dispatch.choose(u)
     if backend == "reference":
         return reference.residual(u, modulus, load, element)
-    return (_run if direct(u, modulus, load) else _RESIDUAL)(u, modulus, load, element, backend)
+    return (_run if dispatch.direct(u, modulus, load) else _RESIDUAL)(u, modulus, load, element, backend)
 
 
 def _run(u: Tensor, modulus: Tensor, load: Tensor | None, element: Sequence[float], backend: str) -> Tensor:

@@ -52,11 +52,6 @@ class System:
         """Whether `interior` is the whole residual."""
         return False
 
-    @property
-    def transposes_fast(self) -> bool:
-        """Whether `transposed` beats autograd. On nodes, a kernel that knows the walls is faster."""
-        return self.lines[0].lower_gap > 0 or not self.in_kernel
-
     def interior(self, u: Tensor, source: Tensor | float) -> Tensor:
         """A new tensor: the residual with no exchange through Robin walls or between periodic ones."""
         raise NotImplementedError
@@ -97,37 +92,6 @@ class System:
         for wall in pinning:
             pull(wall, wall.value)
         return r
-
-    def transposed(
-        self, cotangent: Tensor, residual: Callable[[Self, Tensor], Tensor], by_source: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        """The gradients of the residual by u and, if asked, by the source. `residual` applies a system.
-
-        With its pins and twins set free, A is its own transpose but for the volumes.
-        """
-        pinning, free = self.pinning(), self.freed()
-        uneven = [wall for wall in free.walls if wall.share != 1]
-        if not uneven:
-            return residual(free, cotangent), cotangent if by_source else None
-        c = cotangent.clone(memory_format=torch.contiguous_format)
-        for wall in pinning:
-            wall.layer(c).zero_()
-        pulls = [
-            (wall, wall.layer(self.k) * wall.layer(cotangent if wall.pins else c))
-            for wall in pinning + self.twins()
-        ]
-        v = self.fold(c)
-        df = v.clone() if by_source else None
-        for wall in uneven:
-            wall.layer(v).div_(wall.share)
-        du = residual(free, v)
-        for wall in uneven:
-            wall.layer(du).mul_(wall.share)
-        for wall, pull in pulls:
-            wall.layer(du).sub_(pull, alpha=2 / wall.spacing**2)
-            if not wall.pins:
-                wall.opposite(du).add_(pull, alpha=2 / wall.spacing**2)
-        return du, df
 
     def bound(self) -> Tensor:
         """A diagonal D with A ≤ D, so that the eigenvalues of A / D lie between 0 and 1."""
@@ -181,15 +145,6 @@ class System:
     def homogeneous(self) -> Self:
         """The system that a correction solves: each wall's value is zero."""
         return self.with_walls([wall._replace(value=0.0) for wall in self.walls])
-
-    def freed(self) -> Self:
-        """The homogeneous system with no flux through the walls that pin or are twins."""
-        kinds: list[Kind] = [
-            "neumann" if wall.pins or wall.kind == "twin" else wall.kind for wall in self.walls
-        ]
-        return self.with_walls(
-            [Wall(*w[:4], kind, 0.0, w.transfer) for w, kind in zip(self.walls, kinds, strict=True)]
-        )
 
     def with_walls(self, walls: Sequence[Wall]) -> Self:
         """Another system on the same k, which is not checked again."""

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from picp_fast.ops.dispatch import capturing
 from picp_fast.ops.spectral.basis import Basis
 from picp_fast.ops.triton_math import PADDING, split_table
 
@@ -24,7 +25,7 @@ _in_graphs: dict[int, tuple[Axis, ...]] = {}
 
 def tables(basis: Basis, x: Tensor) -> tuple[Axis, ...]:
     axes = _cached(basis, x.device)
-    if x.is_cuda and torch.cuda.is_current_stream_capturing():
+    if capturing(x):
         _in_graphs[id(axes)] = axes  # a graph keeps their addresses, so they must outlive the cache
     return axes
 

@@ -7,16 +7,17 @@ from functools import cache
 from torch import Tensor
 
 from picp_fast.conformal.calibration import Form, Scores
-from picp_fast.conformal.data import fields_at_once
-from picp_fast.conformal.fields import Fields
+from picp_fast.conformal.fitting.kept_tuning import SketchedTuning, sketch_of, whole_batches, whole_of
+from picp_fast.conformal.fitting.sketch import Sampling
+from picp_fast.conformal.fitting.tuning import Tuning
 from picp_fast.conformal.guarantees import BUILT_IN, Guarantee, Simultaneous
 from picp_fast.conformal.job import Job
-from picp_fast.conformal.kept_tuning import SketchedTuning, sketch_of, whole_batches, whole_of
-from picp_fast.conformal.methods import CQR, NAMED, Method
+from picp_fast.conformal.methods import CQR, Method
+from picp_fast.conformal.options import NAMED
 from picp_fast.conformal.ranks import Rational
+from picp_fast.conformal.reading.batch import fields_at_once
+from picp_fast.conformal.reading.fields import Fields
 from picp_fast.conformal.scales import Blend
-from picp_fast.conformal.sketch import Sampling
-from picp_fast.conformal.tuning import Tuning
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from picp_fast.checks import checked_count
-from picp_fast.conformal.data import Batch, Data, as_batch
-from picp_fast.conformal.fields import Fields, Indexed, Stream
-from picp_fast.conformal.readers import BatchReader, DatasetReader, LoaderReader, Reader
-from picp_fast.conformal.shards import has_index, shared, shared_stream
+from picp_fast.conformal.reading.batch import Batch, Data, as_batch
+from picp_fast.conformal.reading.fields import Fields, Indexed, Stream
+from picp_fast.conformal.reading.readers import BatchReader, DatasetReader, LoaderReader, Reader
+from picp_fast.conformal.reading.shards import has_index, shared, shared_stream
 from picp_fast.group import Group
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
-from picp_fast.conformal.data import Batch, as_batch
+from picp_fast.conformal.reading.batch import Batch, as_batch
 
 Reader = Callable[[Sequence[int], int | None], Iterator[Batch]]
 """(indices, batch size or None for the default) -> those fields, in that order."""

@@ -5,9 +5,9 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from picp_fast.conformal.data import Batch, as_batch
 from picp_fast.conformal.ranks import Rational
-from picp_fast.conformal.readers import BatchReader, Reader
+from picp_fast.conformal.reading.batch import Batch, as_batch
+from picp_fast.conformal.reading.readers import BatchReader, Reader
 from picp_fast.conformal.streaming.table import Table
 from picp_fast.group import Group
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import adaptive_max_pool1d
 
-from picp_fast.conformal.evidence import Observed, field_mean, field_sums
+from picp_fast.conformal.arithmetic import field_mean, field_sums
+from picp_fast.conformal.evidence import Observed
 from picp_fast.conformal.guarantees import Fraction, Guarantee, Marginal, Pointwise, Simultaneous
 from picp_fast.conformal.masks import filled
 
