@@ -36,9 +36,7 @@ class Line {
   Line(Broadcast of, Index field, Index channel, Index first) : varies_(of.points > 1) {
     data_ = of.data + (field % of.fields * of.channels + channel % of.channels) * of.points + first * varies_;
   }
-  PICP_INLINE Floats at(Index offset, int count) const {
-    return varies_ ? load(data_ + offset, count) : splat(*data_);
-  }
+  PICP_INLINE Floats at(Index offset, int count) const { return varies_ ? load(data_ + offset, count) : splat(*data_); }
 
  private:
   const float* data_;
@@ -47,9 +45,8 @@ class Line {
 
 // All bits set in the first `count` lanes where a flag is, or in all of them if there are no flags.
 PICP_INLINE Ints flagged(const bool* flags, Index offset, int count) {
-  Ints lane, values;
-  unroll<lanes>([&](auto i) PICP_INLINE_LAMBDA { lane[int(i)] = i; });
-  if (!flags) return lane < count;
+  if (!flags) return lane_numbers<float>() < count;
+  Ints values;
   std::uint8_t bytes[lanes]{};
   count == lanes ? std::memcpy(bytes, flags + offset, lanes) : std::memcpy(bytes, flags + offset, count);
   unroll<lanes>([&](auto i) PICP_INLINE_LAMBDA { values[int(i)] = bytes[i]; });
@@ -93,8 +90,8 @@ void bounds(const float* low, const float* high, Broadcast scale, Broadcast q, I
   });
 }
 
-void band_sums(const float* lower, const float* upper, const float* prediction, const float* truth,
-               const bool* mask, const bool* interior, Index rows, Index points, double* sums, int threads) {
+void band_sums(const float* lower, const float* upper, const float* prediction, const float* truth, const bool* mask,
+               const bool* interior, Index rows, Index points, double* sums, int threads) {
   const Index per_row = ceil_div(points, stretch);
   std::vector<std::array<double, band_sum_count>> parts(rows * per_row);
   for_each_stretch(rows, points, threads, [&](Index row, Index first, Index length) {
@@ -113,9 +110,9 @@ void band_sums(const float* lower, const float* upper, const float* prediction, 
       error.add(kept(load(prediction + start + i, count) - y));
       size.add(kept(y));
     });
-    parts[row * per_row + first / stretch] = {
-        total(counted),       total(covered),  total(inner),         total(inner_covered), total(width.sum),
-        total(width.squares), total(miss.sum), total(error.squares), total(size.squares)};
+    parts[row * per_row + first / stretch] = {total(counted),       total(covered),       total(inner),
+                                              total(inner_covered), total(width.sum),     total(width.squares),
+                                              total(miss.sum),      total(error.squares), total(size.squares)};
   });
   std::fill_n(sums, rows * band_sum_count, 0.0);
   for (Index part = 0; part < rows * per_row; ++part)

@@ -19,7 +19,7 @@ constexpr int band_sum_count = 9;
 
 // For each row, the sums of ops/band/reference.py. `mask` (rows, points) and `interior` (points) may be null.
 // The bits do not depend on the threads or on the other rows.
-void band_sums(const float* lower, const float* upper, const float* prediction, const float* truth,
-               const bool* mask, const bool* interior, Index rows, Index points, double* sums, int threads);
+void band_sums(const float* lower, const float* upper, const float* prediction, const float* truth, const bool* mask,
+               const bool* interior, Index rows, Index points, double* sums, int threads);
 
 }  // namespace picp

@@ -59,11 +59,9 @@ void gelu_derivative(Index count, const float* z, int order, std::array<const fl
 
 void dropout(Index count, const float* x, std::array<std::uint32_t, 3> keys, std::int32_t threshold, float scale,
              float* out, int threads) {
-  Bits lane;
-  for (int i = 0; i < lanes; ++i) lane[i] = i;
   map_batches(count, out, threads, [=](Index at, auto&& read) PICP_INLINE_LAMBDA {
     return batch_of([&, values = read(x)](int i) PICP_INLINE_LAMBDA {
-      const Bits low = lane + std::uint32_t(at + i * lanes);
+      const Bits low = Bits(lane_numbers<float>()) + std::uint32_t(at + i * lanes);
       const Bits hash = scramble(scramble(scramble(low, keys[0]), keys[1] ^ std::uint32_t(at >> 32)), keys[2]);
       return values[i] * (Ints(hash) >= threshold ? splat(scale) : Floats{});
     });

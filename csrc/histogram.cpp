@@ -38,8 +38,8 @@ void count(const T* x, Index length, BinOf<T> low, int shift, Index* counts, Bin
 }  // namespace
 
 template <class T>
-void histogram(const T* x, Index rows, Index length, const Index* lows, const Index* groups, int shift,
-               Index* counts, Index group_count, Index bins, int threads) {
+void histogram(const T* x, Index rows, Index length, const Index* lows, const Index* groups, int shift, Index* counts,
+               Index group_count, Index bins, int threads) {
   // Each further thread needs a table of its own, which must not cost more than its counting.
   const Index values = rows * length, size = group_count * bins;
   const int team = std::clamp<Index>(values / (4 * size), 1, threads_for(threads, values));

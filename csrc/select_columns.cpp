@@ -36,9 +36,8 @@ PICP_INLINE Vector<Key> fold(const Key* column, Index length, Key initial, Step 
   Vector<Key> chains[4] = {splat(initial), splat(initial), splat(initial), splat(initial)};
   Index row = 0;
   for (; row + 4 <= length; row += 4)
-    unroll<4>([&](auto i) PICP_INLINE_LAMBDA {
-      chains[i] = step(chains[i], load(column + (row + i) * lanes_of<Key>));
-    });
+    unroll<4>([&](auto i)
+                  PICP_INLINE_LAMBDA { chains[i] = step(chains[i], load(column + (row + i) * lanes_of<Key>)); });
   for (; row < length; ++row) chains[0] = step(chains[0], load(column + row * lanes_of<Key>));
   return merge(merge(chains[0], chains[1]), merge(chains[2], chains[3]));
 }

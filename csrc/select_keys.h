@@ -10,7 +10,7 @@
 namespace picp {
 
 template <class T>
-using KeyOf = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
+using KeyOf = IntegerLike<T>;
 
 template <class Key>
 constexpr Key highest = std::numeric_limits<Key>::max();

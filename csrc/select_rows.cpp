@@ -87,8 +87,7 @@ struct Row {
       Index count = 0;
       for (; first < last; first += chunk) {
         Key part = 0;
-        for (Index i = first, end = std::min(first + chunk, last); i < end; ++i)
-          part += key_of(values[i]) <= pivot;
+        for (Index i = first, end = std::min(first + chunk, last); i < end; ++i) part += key_of(values[i]) <= pivot;
         count += part;
       }
       return count;
@@ -107,9 +106,7 @@ struct Row {
       }
       return std::pair{least, greatest};
     };
-    auto merge = [](auto a, auto b) {
-      return std::pair{lesser(a.first, b.first), greater(a.second, b.second)};
-    };
+    auto merge = [](auto a, auto b) { return std::pair{lesser(a.first, b.first), greater(a.second, b.second)}; };
     return reduce(std::pair{highest<Key>, lowest<Key>}, partial, merge);
   }
 

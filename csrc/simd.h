@@ -83,6 +83,16 @@ PICP_INLINE void store(T* to, Vector<T> v) {
   std::memcpy(to, &v, sizeof v);
 }
 
+template <class T>
+using IntegerLike = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
+
+template <class T>
+PICP_INLINE Vector<IntegerLike<T>> lane_numbers() {
+  Vector<IntegerLike<T>> numbers{};
+  unroll<lanes_of<T>>([&](auto i) PICP_INLINE_LAMBDA { numbers[int(i)] = i; });
+  return numbers;
+}
+
 // Lane i of the result is lane Source(i) of a followed by b.
 template <auto Source, class V>
 PICP_INLINE V shuffle(V a, V b) {

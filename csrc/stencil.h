@@ -107,16 +107,6 @@ PICP_INLINE void for_each_leading_axis(Body&& body) {
   unroll<Dimensions - 1>([&](int i) PICP_INLINE_LAMBDA { body(3 - Dimensions + i); });
 }
 
-template <class T>
-using IntegerLike = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
-
-template <class T>
-PICP_INLINE Vector<IntegerLike<T>> lane_numbers() {
-  Vector<IntegerLike<T>> numbers{};
-  unroll<lanes_of<T>>([&](auto i) PICP_INLINE_LAMBDA { numbers[int(i)] = i; });
-  return numbers;
-}
-
 // Each lane's left neighbour, where the vector `previous` comes before `v`.
 template <class V>
 PICP_INLINE V shift_in(V previous, V v) {

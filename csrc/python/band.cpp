@@ -22,8 +22,8 @@ Broadcast broadcast(const Input& values, const Input& to) {
 void write_bounds(Input low, Input high, Input scale, Input q, Tensor<float, 3> lower, Tensor<float, 3> upper,
                   int threads) {
   require_alike(low, high, lower, upper);
-  bounds(low.data(), high.data(), broadcast(scale, low), broadcast(q, low), low.shape(0), low.shape(1),
-         low.shape(2), lower.data(), upper.data(), threads);
+  bounds(low.data(), high.data(), broadcast(scale, low), broadcast(q, low), low.shape(0), low.shape(1), low.shape(2),
+         lower.data(), upper.data(), threads);
 }
 
 void write_sums(Input lower, Input upper, Input prediction, Input truth, OptionalTensor<const bool, 3> mask,
@@ -33,8 +33,8 @@ void write_sums(Input lower, Input upper, Input prediction, Input truth, Optiona
   if (mask) require_alike(lower, *mask);
   require(!interior || Index(interior->size()) == points, "the interior must have one flag for each point");
   require(Index(sums.size()) == rows * band_sum_count, "each row needs room for its sums");
-  band_sums(lower.data(), upper.data(), prediction.data(), truth.data(), data_or_null(mask),
-            data_or_null(interior), rows, points, sums.data(), threads);
+  band_sums(lower.data(), upper.data(), prediction.data(), truth.data(), data_or_null(mask), data_or_null(interior),
+            rows, points, sums.data(), threads);
 }
 
 Bindings bindings{[](nb::module_& m) {

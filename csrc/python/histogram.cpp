@@ -18,8 +18,7 @@ void add(Tensor<const T, 2> x, Tensor<const Index, 1> lows, Tensor<const Index, 
   require(0 <= shift && shift < int(8 * sizeof(T)), "the shift must be less than a key's width");
   require(std::all_of(groups.data(), groups.data() + rows, [&](Index g) { return 0 <= g && g < group_count; }),
           "each group must be a row of counts");
-  histogram(x.data(), rows, x.shape(1), lows.data(), groups.data(), shift, counts.data(), group_count, bins,
-            threads);
+  histogram(x.data(), rows, x.shape(1), lows.data(), groups.data(), shift, counts.data(), group_count, bins, threads);
 }
 
 Bindings bindings{[](nb::module_& m) {
