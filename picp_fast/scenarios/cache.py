@@ -4,6 +4,7 @@ import hashlib
 import warnings
 from functools import cache
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 from torch import Tensor
@@ -59,8 +60,10 @@ def _header(path: Path, fields: tuple[Tensor, Tensor]) -> dict[str, str]:
 
 @cache
 def _code() -> str:
-    package, digest = Path(__file__).parents[1], hashlib.sha256()
-    for part in "scenarios", "physics", "ops/banded", "ops/diffusion", "ops/elasticity", "ops/steady":
-        for path in sorted((package / part).glob("*.py")):
-            digest.update(path.read_bytes())
+    parts = "scenarios", "physics", "ops/banded", "ops/diffusion", "ops/elasticity", "ops/steady"
+    paths = [path for part in parts for path in sorted((Path(__file__).parents[1] / part).glob("*.py"))]
+    if kernels := find_spec("picp_fast_kernels"):  # multigrid is in there. A GPU needs no build.
+        for folder in kernels.submodule_search_locations or ():
+            paths += sorted(Path(folder).glob("*.so"))
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in paths))
     return " ".join([digest.hexdigest(), *map(metadata.version, ["numpy", "scipy", "torch"])])

@@ -1,4 +1,5 @@
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -43,6 +44,16 @@ def test_whatever_changes_the_fields_changes_the_folder(scenario, tmp_path, monk
     monkeypatch.setattr(cache, "_code", lambda: "edited")
     generate(scenario, tmp_path, 1)
     assert scenario.draw.blocks == len(list(tmp_path.iterdir())) == 5
+
+
+def test_other_kernels_count_as_other_code(tmp_path, monkeypatch):
+    kernels = SimpleNamespace(submodule_search_locations=[tmp_path])
+    before = cache._code.__wrapped__()
+    monkeypatch.setattr(cache, "find_spec", lambda name: None)
+    without = cache._code.__wrapped__()
+    monkeypatch.setattr(cache, "find_spec", lambda name: kernels)
+    (tmp_path / "baseline.so").write_bytes(b"another solver")
+    assert len({before, without, cache._code.__wrapped__()}) == 3
 
 
 @pytest.mark.parametrize(
