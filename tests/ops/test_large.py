@@ -15,8 +15,9 @@ import torch
 from torch.nn.functional import gelu as exact_gelu
 
 import picp_fast as pf
-from picp_fast.ops import elasticity
+from picp_fast.ops import elasticity, memory
 from picp_fast.ops.band import band_sums
+from picp_fast.ops.band import cpu as band_kernels
 from picp_fast.ops.elementwise import dropout, gelu
 from picp_fast.ops.histogram import add_histogram
 from tests.support import relative_error
@@ -125,10 +126,8 @@ def with_ones(u):
     if (count := math.prod(u.shape[2:])) < 1 << 26:
         return u.new_ones(u.shape[2:])
     libc, piece = ctypes.CDLL(None), 1 << 26
-    block, file = (
-        mmap.mmap(-1, -(-4 * count // piece) * piece, flags=mmap.MAP_PRIVATE),
-        os.memfd_create("ones"),
-    )
+    block = mmap.mmap(-1, -(-4 * count // piece) * piece, flags=mmap.MAP_PRIVATE)
+    file = os.memfd_create("ones")
     os.write(file, torch.ones(piece // 4).numpy())
     ones, shared_and_fixed = torch.frombuffer(block, dtype=torch.float32), mmap.MAP_SHARED | 0x10
     for start in range(ones.data_ptr(), ones.data_ptr() + len(block), piece):
@@ -149,10 +148,8 @@ def test_elasticity(shape, dim):
 
     assert_ends_agree(residual, shape, dim, reach=dim // 2, backward=False)
     u, element = with_random_ends(shape, dim, 2), [0.6, 0.4, 1.0, 0.7, 1.3][: len(shape)]
-    products, last = (
-        torch.ops.picp_fast.elasticity_products(u, u, element, "cpu"),
-        u.narrow(dim, -2, 2).double(),
-    )
+    products = torch.ops.picp_fast.elasticity_products(u, u, element, "cpu")
+    last = u.narrow(dim, -2, 2).double()
     expected = elasticity.reference.products(last, last, element)
     assert relative_error(products.narrow(dim, -1, 1), expected.narrow(dim, -1, 1)) < 1e-5
 
@@ -181,6 +178,13 @@ def test_dropout():
     factors = dropout(x, 0.5)[PAST:] / x[PAST:]
     assert factors.unique().tolist() == [0, 2]
     assert abs(factors.mean() - 1) < 0.1
+
+
+def test_bounds():
+    center, scale = (with_random_ends((1, 1, PAST + 99), 2, 99) for _ in range(2))
+    upper = memory.empty(center.shape, center)  # it takes the lower bound first, for want of room for both
+    band_kernels.bounds(center, center, scale, torch.full((1, 1, 1), 3.0), upper, upper)
+    assert relative_error(ends(upper, 2, 99), ends(center, 2, 99).double() + 3 * ends(scale, 2, 99)) < 1e-5
 
 
 def test_sums_and_counts():
