@@ -16,6 +16,7 @@ from picp_fast.scenarios import SCENARIOS
 
 SOLVER_CYCLES = 3
 BANDS = {
+    "standard": {"method": "standard"},
     "picp": {"method": "picp"},
     "multigrid": {"method": "multigrid"},
     "auto": {},
@@ -41,7 +42,6 @@ def report(folder: Path, device: torch.device, resolution: int | None, batch_siz
     test, calibration = zip(x.to(device).split(counts), y.to(device).split(counts), strict=True)
 
     predictors = {name: pf.ConformalPredictor(model, scenario.physics, **o) for name, o in BANDS.items()}
-    predictors = {"standard": pf.ConformalPredictor(model, scenario.physics, method="standard")} | predictors
     if isinstance(scenario.physics, Steady):
         solver = partial(solver_alone, scenario.physics, y.shape[1])
         predictors["solver alone"] = pf.ConformalPredictor(solver, scenario.physics, method="standard")

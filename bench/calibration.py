@@ -118,10 +118,8 @@ def against_mapie(count: int) -> Contest:
     from sklearn.linear_model import LinearRegression
 
     x, line = torch.rand(count, 1, dtype=torch.float64), LinearRegression().fit([[0], [1]], [2, 5])
-    y, predictor = (
-        3 * x + 2 + torch.randn_like(x),
-        pf.ConformalPredictor(lambda x: 3 * x + 2, method="standard"),
-    )
+    y = 3 * x + 2 + torch.randn_like(x)
+    predictor = pf.ConformalPredictor(lambda x: 3 * x + 2, method="standard")
 
     def theirs() -> Tensor:
         regressor = SplitConformalRegressor(line, confidence_level=1 - ALPHA, prefit=True)

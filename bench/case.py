@@ -7,6 +7,8 @@ from torch import Tensor
 
 Run = Callable[[], Tensor]
 
+GPU_BATCH_FACTOR = 16  # times the CPU's batches, which would leave a GPU idle
+
 
 @dataclass(frozen=True)
 class Contest:

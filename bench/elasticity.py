@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import picp_fast as pf
-from bench.case import Case, Contest
-from bench.residual import GPU_BATCH_FACTOR
+from bench.case import GPU_BATCH_FACTOR, Case, Contest
 from picp_fast.ops.elasticity.element import stiffness
 from picp_fast.ops.elasticity.reference import volumes
 from picp_fast.physics.boundaries import FACES
@@ -50,10 +49,8 @@ def convolved(kernels: tuple[Tensor, Tensor], modulus: Tensor, u: Tensor) -> Ten
 def contest(shape: tuple[int, ...], device: torch.device, compiled: bool) -> Contest:
     batch, *grid = shape
     d, h = len(grid), 1 / (grid[0] - 1)
-    modulus, u = (
-        torch.randn(batch, 1, *grid, device=device).exp(),
-        torch.randn(batch, d, *grid, device=device),
-    )
+    modulus = torch.randn(batch, 1, *grid, device=device).exp()
+    u = torch.randn(batch, d, *grid, device=device)
     matrix, scale = stiffness([0.4, 0.4, *[h] * d]).to(u).flatten(2).flatten(0, 1), -1 / volumes(u)
     kernels = tuple(
         m.view(-1, d, *[2] * d).permute(0, 1, *range(d + 1, 1, -1)).contiguous()

@@ -7,7 +7,6 @@ Files are in the page cache. Each reader opens its file, and gives every field a
 
 import argparse
 import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -20,6 +19,7 @@ import scipy.io
 import torch
 
 import picp_fast as pf
+from bench.timing import timed
 from picp_fast.conformal.reading.batch import fields_at_once
 
 
@@ -78,15 +78,6 @@ def _plain_read(path: Path, size: int) -> None:
             pass
 
 
-def _milliseconds(function: Callable[[], None]) -> float:
-    times = []
-    while len(times) < 5 and sum(times) < 1:
-        start = time.perf_counter()
-        function()
-        times.append(time.perf_counter() - start)
-    return 1e3 * min(times)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fields", type=int, default=16)
@@ -101,8 +92,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             FORMATS[name][0](path := Path(folder, name), x)
             readers = partial(_ours, path, axes, batches), partial(_library, path, batches)
-            times = map(_milliseconds, (*readers, partial(_plain_read, path, x[:step].nbytes)))
-            print(f"{name:<22}" + "".join(f"{value:>10.1f}" for value in times), flush=True)
+            times = [timed(read)[0] for read in (*readers, partial(_plain_read, path, x[:step].nbytes))]
+            print(f"{name:<22}" + "".join(f"{1e3 * value:>10.1f}" for value in times), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,6 @@
 """Time and peak memory on more 3D fields than memory holds: `python -m bench.large --help`. For Linux."""
 
-import ctypes
 import math
-import re
 import time
 from collections.abc import Callable
 from fractions import Fraction
@@ -15,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 import picp_fast as pf
+from bench import resident
 from picp_fast.conformal.reading.intake import fields_of
 
 PHYSICS = pf.Diffusion(coefficient=pf.Channel(0), source=1.0)
@@ -52,19 +51,13 @@ class Fields(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
         return run
 
 
-def resident(line: str) -> float:
-    return int(re.findall(rf"{line}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
-
-
 @torch.no_grad()
 def measure(name: str, work: Callable[[], object], base: float = 0) -> float:
     """Prints its time, and returns the peak of the whole process in MiB."""
-    pf.ops.release_memory()
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    resident.reset_peak()
     start = time.perf_counter()
     work()
-    seconds, peak = time.perf_counter() - start, resident("VmHWM")
+    seconds, peak = time.perf_counter() - start, resident.peak() / 2**20
     above = f", {peak - base:.0f} MiB above the model's" * bool(base)
     print(f"{name:<32}{seconds:8.2f} s, peak {peak:.0f} MiB{above}", flush=True)
     return peak

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import picp_fast as pf
 from bench import peers
-from bench.case import Case, Contest, Run
+from bench.case import GPU_BATCH_FACTOR, Case, Contest, Run
 from bench.timing import captured
 
 
@@ -154,7 +154,8 @@ WORKS: list[tuple[str, Work, bool, dict[str, float]]] = [
 
 
 def sized_for(device: torch.device, shapes: list[Shape]) -> list[Shape]:
-    return [replace(shape, batch=16 * shape.batch) for shape in shapes] if device.type == "cuda" else shapes
+    factor = GPU_BATCH_FACTOR if device.type == "cuda" else 1
+    return [replace(shape, batch=factor * shape.batch) for shape in shapes]
 
 
 def cases(device: torch.device) -> Iterator[Case]:

@@ -1,20 +1,12 @@
 """Peak memory of the FNO above its parameters, gradients and optimiser state: `python -m bench.memory`."""
 
-import ctypes
 import multiprocessing
-import re
 import statistics
-from pathlib import Path
 
 import torch
 import typer
 
-import picp_fast as pf
-from bench import layers, peers
-
-
-def _resident(line: str) -> int:
-    return 1024 * int(re.findall(rf"{line}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+from bench import layers, peers, resident
 
 
 def peak_bytes(name: str, training: bool, shape: layers.Shape, device: torch.device) -> int:
@@ -23,23 +15,17 @@ def peak_bytes(name: str, training: bool, shape: layers.Shape, device: torch.dev
     model = models[name]
     run = (layers.training_step if training else layers.inference)(model, x, False)
     state = 3 * sum(parameter.nbytes for parameter in model.parameters()) * training
-    model(
-        x[(slice(1), slice(None), *[slice(2 * shape.modes)] * len(shape.grid))]
-    ).sum().backward()  # loads libraries
+    corner = x[(slice(1), slice(None), *[slice(2 * shape.modes)] * len(shape.grid))]
+    model(corner).sum().backward()  # loads libraries
     model.zero_grad()
-    pf.ops.release_memory()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        before, peak = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated
     else:
-        ctypes.CDLL(None).malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-        before = _resident("VmRSS")
+        before, peak = resident.reset_peak(), resident.peak
     run()
     run()
-    return (
-        (torch.cuda.max_memory_allocated() if device.type == "cuda" else _resident("VmHWM")) - before - state
-    )
+    return peak() - before - state
 
 
 def main(device: str = "cpu") -> None:

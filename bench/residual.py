@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 import picp_fast as pf
-from bench.case import Case, Contest
+from bench.case import GPU_BATCH_FACTOR, Case, Contest
 
 Stencil = Callable[[Tensor, Tensor], Tensor]
 
@@ -24,7 +24,6 @@ SHAPES = [
     (32, 64, 64, 64),
     (1, 256, 256, 256),
 ]
-GPU_BATCH_FACTOR = 16
 
 
 def in_place(k: Tensor, u: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ import typer
 from scipy import sparse
 
 import picp_fast as pf
+from bench.timing import timed
 from picp_fast.physics.boundaries import FACES
 from picp_fast.scenarios import SCENARIOS
 
@@ -27,16 +28,6 @@ UNTUNED = [
     (1, 256, 256, 256),
 ]
 app = typer.Typer(help=__doc__, add_completion=False)
-
-
-def timed(run: Callable[[], Any], seconds: float = 1) -> tuple[float, Any]:
-    """The best time of as many runs as start within `seconds`, and the result."""
-    times: list[float] = []
-    while sum(times) < seconds:
-        start = time.perf_counter()
-        result = run()
-        times.append(time.perf_counter() - start)
-    return min(times), result
 
 
 def assembled(k: np.ndarray) -> Any:
@@ -100,10 +91,8 @@ def features(batch: int, *grid: int) -> dict[str, Callable[[], Any]]:
     if d > 1:
         walls = dict.fromkeys(FACES[: 2 * d], pf.Neumann()) | {"x-": pf.Dirichlet(), "x+": pf.Neumann(1.0)}
         beam, v = pf.Elasticity(k, boundary=walls), snapshots[:, :d].contiguous()
-        calls["elasticity"], calls["elasticity, estimate"] = (
-            partial(beam, x, v),
-            partial(beam.estimate_error, x, v),
-        )
+        calls["elasticity"] = partial(beam, x, v)
+        calls["elasticity, estimate"] = partial(beam.estimate_error, x, v)
         calls["elasticity, gradient"] = gradient(beam, v)
         calls["elasticity, gradient by E too"] = gradient(beam, v, by_x=True)
     if d < 3:

@@ -41,13 +41,10 @@ def evenness(run: Run, threads: int) -> tuple[float, float]:
     for _ in range(3):
         run()
     spent = _nanoseconds() - before
-    caller, workers = (
-        spent.pop(threading.get_native_id()),
-        [time for _, time in spent.most_common(threads - 1)],
-    )
-    return sum(workers) / (threads - 1) / workers[0], (sum(workers) + caller) / threads / max(
-        caller, workers[0]
-    )
+    caller = spent.pop(threading.get_native_id())
+    workers = [time for _, time in spent.most_common(threads - 1)]
+    with_caller = (sum(workers) + caller) / threads / max(caller, workers[0])
+    return sum(workers) / (threads - 1) / workers[0], with_caller
 
 
 def gradients(model: torch.nn.Module, x: torch.Tensor, graph: bool) -> Run:

@@ -2,8 +2,9 @@
 
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -33,7 +34,7 @@ def race(runs: Mapping[str, Run], device: torch.device) -> dict[str, float]:
 
 def captured(run: Run) -> Run:
     """`run` as a replay of its CUDA graph. The first call still gives what the first call of `run` would."""
-    graph, results = torch.cuda.CUDAGraph(), []
+    graph, results = torch.cuda.CUDAGraph(), list[torch.Tensor]()
 
     def replay() -> torch.Tensor:
         if results:
@@ -69,3 +70,13 @@ def measure_hardware(device: torch.device) -> Hardware:
         flops = 2 * size**3 / min(race(products, device).values())
     passes = race({"read": memory.sum, "copy": lambda: memory[0].copy_(memory[1])}, device)
     return Hardware(flops, memory.nbytes / min(passes.values()))
+
+
+def timed(run: Callable[[], Any], seconds: float = 1) -> tuple[float, Any]:
+    """The best time of as many runs as start within `seconds`, and the result."""
+    times: list[float] = []
+    while sum(times) < seconds:
+        start = time.perf_counter()
+        result = run()
+        times.append(time.perf_counter() - start)
+    return min(times), result

@@ -54,11 +54,9 @@ for index in stream.split(1):
     waiting.append((band, y[index]))
     if len(waiting) > 5:
         adaptive.update(*waiting.popleft())
-metrics, coverage, widths = (
-    plain.evaluate(x[stream], y[stream]),
-    sum(coverages) / len(stream),
-    torch.stack(widths),
-)
+metrics = plain.evaluate(x[stream], y[stream])
+coverage = sum(coverages) / len(stream)
+widths = torch.stack(widths)
 print(f"drift, plain: coverage {metrics.coverage:.1%}, mean width {metrics.mean_width:.4f}")
 print(f"drift, adaptive: coverage {coverage:.1%}, median width {widths.median():.4f}")
 print(f"  {widths.isinf().sum()} of its {len(stream)} bands were infinite")

@@ -88,9 +88,8 @@ def run(
     for name, options in METHODS.items():
         alpha = alphas if name == "auto" else settings.alpha
         predictors[name] = ConformalPredictor(surrogate, scenario.physics, alpha, **options)
-        results[name] = (
-            predictors[name].calibrate(x_old, y_old, prediction=old).diagnose(x, y, prediction=new)
-        )
+        predictors[name].calibrate(x_old, y_old, prediction=old)
+        results[name] = predictors[name].diagnose(x, y, prediction=new)
     metrics = {
         "version": METRICS_VERSION,
         "scenario": scenario.name,

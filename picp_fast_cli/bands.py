@@ -52,11 +52,12 @@ def calibrate(
     if job.rank == 0:
         predictor.save(out)
         result, summary = predictor.calibration, predictor.summary()
-        values = {"calibration": out, "fields": result.fields, "tuning_fields": result.tuning_fields}
-        q = result.q.tolist() if result.q.ndim == 2 else None  # else it has a value for each point
-        values |= {
+        values = {
+            "calibration": out,
+            "fields": result.fields,
+            "tuning_fields": result.tuning_fields,
             "alpha": predictor.alphas,
-            "q": q,
+            "q": result.q.tolist() if result.q.ndim == 2 else None,  # else it has a value for each point
             "uses_physics": result.uses_physics,
             "summary": summary,
         }

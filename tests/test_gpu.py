@@ -92,10 +92,8 @@ def test_compiled_with_cuda_graphs():
 
 def test_gradient_scaler_step():
     model, x = small_fno(modes=(4, 4, 3)).cuda(), torch.randn(2, 2, 20, 20, 10, device="cuda")
-    optimizer, scaler = (
-        torch.optim.Adam(model.parameters(), fused=True),
-        torch.amp.GradScaler(init_scale=1024),
-    )
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    scaler = torch.amp.GradScaler(init_scale=1024)
     before = model(x).square().mean()
     with torch.autocast("cuda"):
         scaler.scale(model(x).square().mean()).backward()

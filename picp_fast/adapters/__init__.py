@@ -15,7 +15,8 @@ from picp_fast.adapters.report import acceleration_report
 __all__ = ["accelerate", "acceleration_report"]
 
 Model = TypeVar("Model", bound=nn.Module)
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict)
+_CONTAINERS = nn.ModuleList, nn.ModuleDict
+_WRAPPERS = torch.jit.ScriptModule, nn.parallel.DistributedDataParallel
 
 
 def accelerate(model: Model, strict: bool = False, example: Any = None) -> Model:
@@ -31,9 +32,7 @@ def accelerate(model: Model, strict: bool = False, example: Any = None) -> Model
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
-    if hasattr(model, "_orig_mod") or isinstance(
-        model, (torch.jit.ScriptModule, nn.parallel.DistributedDataParallel)
-    ):
+    if hasattr(model, "_orig_mod") or isinstance(model, _WRAPPERS):
         raise TypeError(
             f"expected the model itself, got a {type(model).__name__}: accelerate before wrapping it"
         )

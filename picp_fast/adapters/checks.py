@@ -22,21 +22,9 @@ _POLYNOMIAL = {
     *("fft_fft2", "fft_ifft2", "fft_fftn", "fft_ifftn", "fft_fftshift", "fft_ifftshift", "roll"),
     *("einsum", "tensordot", "matmul", "mm", "bmm", "mul", "add", "add_", "sub", "neg", "sum"),
     *("slice", "select", "narrow", "alias", "view", "reshape", "permute", "transpose", "movedim", "t"),
-    *(
-        "squeeze",
-        "unsqueeze",
-        "flatten",
-        "expand",
-        "cat",
-        "stack",
-        "pad",
-        "contiguous",
-        "clone",
-        "copy_",
-        "to",
-    ),
+    *("squeeze", "unsqueeze", "flatten", "expand", "cat", "stack", "pad", "contiguous", "clone", "copy_"),
     *("view_as_real", "view_as_complex", "complex", "real", "imag", "zeros", "new_zeros", "zeros_like"),
-    *("fill_", "zero_", "lift_fresh", "ones", "eye", "diag", "getitem", "moveaxis"),
+    *("fill_", "zero_", "lift_fresh", "ones", "eye", "diag", "getitem", "moveaxis", "to"),
 }
 
 
@@ -130,9 +118,8 @@ def _held(module: nn.Module, names: Sequence[str]) -> Callable[[], list[Any]]:
     places = []
     for path, _, name in (name.rpartition(".") for name in names):
         owner = module.get_submodule(path)
-        places += [
-            (kind, name) for kind in (owner._parameters, owner._buffers, owner._modules) if name in kind
-        ]
+        kinds = owner._parameters, owner._buffers, owner._modules
+        places += [(kind, name) for kind in kinds if name in kind]
     return lambda: [kind[name] for kind, name in places]
 
 

@@ -19,11 +19,8 @@ def corner_names(module: nn.Module) -> list[str]:
     }
     fits = len(shapes) == 1 and len(weights) == {3: 1, 4: 2, 5: 4}.get(len(shapes.pop()))
     known = ("torch.nn.modules.conv", "tltorch")  # a kernel of two points, or a factor of another weight
-    return (
-        list(weights)
-        if fits and not any(c.__module__.startswith(known) for c in type(module).__mro__)
-        else []
-    )
+    is_known = fits and any(kind.__module__.startswith(known) for kind in type(module).__mro__)
+    return list(weights) if fits and not is_known else []
 
 
 def guesses(module: Any, grid: Sequence[int]) -> Iterator[Convention]:

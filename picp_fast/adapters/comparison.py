@@ -31,9 +31,8 @@ class Noise:
         if not isinstance(tensor, Tensor) or not (tensor.is_floating_point() or tensor.is_complex()):
             return tensor
         source = self._generator
-        return torch.randn(tensor.shape, dtype=tensor.dtype, device=source.device, generator=source).to(
-            tensor.device
-        )
+        noise = torch.randn(tensor.shape, dtype=tensor.dtype, device=source.device, generator=source)
+        return noise.to(tensor.device)
 
     def as_large_as(self, tensor: Tensor) -> Tensor:
         size = tensor.norm().item() / math.sqrt(tensor.numel()) if tensor.numel() else 0

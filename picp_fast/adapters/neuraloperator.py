@@ -49,9 +49,8 @@ def _convention(
         bins = [(k, (k - shifted * (size % 2)) % size) for k in range(-(count // 2), count - count // 2)]
         wirings.append([pair if pair[1] < new_size else None for pair in bins])
     # Our op keeps amplitudes. Here the norm, and which bins are their own mirror image, can change them.
-    scale = (math.prod(grid) / math.prod(output_shape)) ** {"forward": 0, "ortho": 0.5}.get(
-        module.fft_norm, 1
-    )
+    power = {"forward": 0, "ortho": 0.5}.get(module.fft_norm, 1)
+    scale = (math.prod(grid) / math.prod(output_shape)) ** power
     gains = [
         scale * (1 + (2 * k % output_shape[-1] > 0)) / (1 + (2 * k % grid[-1] > 0)) for k in range(kept[-1])
     ]
@@ -61,9 +60,9 @@ def _convention(
         dense = dense if list(stored) == kept else dense[crop]
         if any(gain != 1 for gain in gains):
             dense = dense * torch.tensor(gains, device=dense.device)
-        return torch.view_as_real(
-            torch.diag_embed(dense.movedim(0, -1), 0, 0, 1) if module.separable else dense
-        )
+        if module.separable:
+            dense = torch.diag_embed(dense.movedim(0, -1), 0, 0, 1)
+        return torch.view_as_real(dense)
 
     name = "neuraloperator" + ", with its shift on odd grids" * shifted
     return wired(name, weight, wirings, grid, output_shape)

@@ -60,9 +60,8 @@ def wired(
         for axis, places in merges.items():
             count = len(frequencies[axis - 2])  # one more place takes the entries without effect
             sums = values.new_zeros(*values.shape[:axis], count + 1, *values.shape[axis + 1 :])
-            values = sums.index_add(axis, torch.tensor(places, device=sums.device), values).narrow(
-                axis, 0, count
-            )
+            sums = sums.index_add(axis, torch.tensor(places, device=sums.device), values)
+            values = sums.narrow(axis, 0, count)
         return values
 
     centred = all(

@@ -81,9 +81,8 @@ class AdaptivePredictor(ConformalPredictor):
         window, size = window.to(values.device), len(window.values)
         if window.mask is None and mask is not None:
             window = window._replace(mask=torch.ones_like(window.values, dtype=torch.bool))
-        window = window._replace(
-            values=window.values.to(torch.promote_types(window.values.dtype, values.dtype))
-        )
+        dtype = torch.promote_types(window.values.dtype, values.dtype)
+        window = window._replace(values=window.values.to(dtype))
         places = (self._oldest + torch.arange(len(values), device=values.device)[-size:]) % size
         window.values[places] = values[-size:].to(window.values)
         if window.mask is not None:
@@ -108,11 +107,8 @@ class AdaptivePredictor(ConformalPredictor):
 
     def _threshold(self, evidence: Evidence, level: int) -> Tensor:
         if self._q is None:
-            groups = (
-                [slice(None)]
-                if len(self._levels) == 1
-                else [slice(c, c + 1) for c in range(len(self._levels))]
-            )
+            count = len(self._levels)
+            groups = [slice(None)] if count == 1 else [slice(c, c + 1) for c in range(count)]
             self._q = torch.cat([*map(self._quantile, groups, self._levels.tolist())], 1)
         return self._q
 

@@ -107,10 +107,8 @@ def _relative_width(fields: Tuning, band: Band, covered: Tensor) -> float:
 
 
 def _residual_diagnostics(fields: Tuning, covered: Tensor) -> ResidualDiagnostics:
-    residual, errors = (
-        fields.pick(fields.gather(lambda e: e.residual)).abs_(),
-        fields.pick(fields.error).abs_(),
-    )
+    residual = fields.pick(fields.gather(lambda e: e.residual)).abs_()
+    errors = fields.pick(fields.error).abs_()
     estimate_rho = None
     if fields.batches[0].evidence.sources.estimates_error:
         estimate_rho = _correlation(fields.pick(fields.gather(lambda e: e.estimate_size)), errors)

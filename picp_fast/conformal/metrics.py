@@ -37,9 +37,8 @@ def field_statistics(band: Band, y: Tensor, mask: Tensor | None, prescribed: Ten
 def metrics_of(statistics: Sequence[Tensor], alpha: float, calibration_fields: float = math.inf) -> Metrics:
     """From the `field_statistics` of some batches."""
     refuse_no_fields(len(statistics))
-    points, covered, inner, inner_covered, *sums = (
-        torch.cat([*statistics]).cpu().permute(2, 0, 1).contiguous()
-    )
+    by_sum = torch.cat([*statistics]).cpu().permute(2, 0, 1).contiguous()
+    points, covered, inner, inner_covered, *sums = by_sum
     coverage, width, square, miss, error, size = (total / points for total in (covered, *sums))
     spread = coverage.mean(1).std().item() if len(coverage) > 1 else math.nan
     return Metrics(

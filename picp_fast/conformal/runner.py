@@ -34,11 +34,8 @@ class Runner:
 
         What is to `keep` is copied: a loader, or a model in a CUDA graph, may refill the same tensors.
         """
-        x, spread, quantiles = (
-            x.to(device_of(self.model) if device is None else device, copy=keep),
-            None,
-            None,
-        )
+        x = x.to(device_of(self.model) if device is None else device, copy=keep)
+        spread = quantiles = None
         if output is not None:
             output = output.to(x.device)
         elif isinstance(self.model, Sampler):

@@ -59,11 +59,10 @@ class Blend:
             weight = reduce(torch.mul, others, per_channel(weights, like))
             if out is None and name not in _UNIFORM:
                 out, last = output_like(like), last.expand_as(like)
-            total = (
-                torch.mul(last, weight, out=out)
-                if total is None
-                else torch.addcmul(total, last, weight, out=out)
-            )
+            if total is None:
+                total = torch.mul(last, weight, out=out)
+            else:
+                total = torch.addcmul(total, last, weight, out=out)
         assert total is not None
         return total
 

@@ -30,14 +30,10 @@ def describe_calibration(
         lines.append("Scale: " + " + ".join(f"{_numbers(weights)} × {name}" for name, weights in terms) + ".")
     if calibration.beta is not None:
         lines.append(f"Centre: prediction + {_numbers(calibration.beta)} × estimate.")
+    tried_physics = physics is not None and isinstance(method, PICP | Multigrid) and method.tunes
     if method.tunes and not calibration.tuning_fields:
         lines.append("There were too few fields to tune, so the score is the standard one.")
-    elif (
-        physics is not None
-        and isinstance(method, PICP | Multigrid)
-        and method.tunes
-        and not calibration.uses_physics
-    ):
+    elif tried_physics and not calibration.uses_physics:
         lines.append("The physics did not help on the tuning fields, so the band does not use it.")
     return "\n".join(lines)
 

@@ -129,8 +129,5 @@ def _natural(name: str) -> tuple[list[str | int], str]:
 
 
 def _has_steps(array: Array) -> bool:
-    return (
-        array.axes is not None
-        and "x" in array.axes
-        and dict(zip(array.axes, array.shape, strict=True)).get("t", 1) > 1
-    )
+    axes = array.axes or ""
+    return "x" in axes and "t" in axes and array.shape[axes.index("t")] > 1

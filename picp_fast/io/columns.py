@@ -9,9 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from picp_fast.io.arrays import (
-    Values,
-)
+from picp_fast.io.arrays import Values
 from picp_fast.io.catalog import Match
 from picp_fast.io.parts import Part
 from picp_fast.io.ranges import Cuts

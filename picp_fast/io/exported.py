@@ -39,9 +39,8 @@ class Exported(nn.Module):
         self.training = self.model.training = False  # its mode is built in
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.ndim != len(self.shape) or any(
-            n not in (None, m) for n, m in zip(self.shape[1:], x.shape[1:], strict=True)
-        ):
+        sizes = zip(self.shape[1:], x.shape[1:], strict=True)
+        if x.ndim != len(self.shape) or any(wanted not in (None, size) for wanted, size in sizes):
             expected = ", ".join("any" if size is None else str(size) for size in self.shape[1:])
             raise ValueError(
                 f"{self.path} was exported for fields shaped ({expected}), got {tuple(x.shape[1:])}"

@@ -104,11 +104,8 @@ class Part:
     def name_of(self, start: int, stop: int) -> str:
         if self.axis is None:
             return str(self.array)
-        return (
-            f"field {start} of {self.array}"
-            if stop == start + 1
-            else f"fields {start} to {stop - 1} of {self.array}"
-        )
+        which = f"field {start}" if stop == start + 1 else f"fields {start} to {stop - 1}"
+        return f"{which} of {self.array}"
 
     def _pieces(self, box: Box) -> list[Box]:
         """Time steps that lie apart are read one by one, since a whole trajectory may not fit in memory."""
@@ -121,9 +118,8 @@ class Part:
 
     def _check_header(self) -> None:
         array = self.array
-        held = (
-            array.shape if isinstance(array, Whole) else sizes_of(self._pieces(self.box_of(slice(0, 1)))[0])
-        )
+        first_piece = self._pieces(self.box_of(slice(0, 1)))[0]
+        held = array.shape if isinstance(array, Whole) else sizes_of(first_piece)
         size = math.prod(held) * array.dtype.itemsize + 4 * math.prod(self.sizes.values())
         require_memory(size, f"one field of {array}, which is shaped {array.shape},")
         if isinstance(array, Strided) and array.decoder is None:

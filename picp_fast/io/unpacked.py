@@ -38,18 +38,16 @@ class Unpacked:
         dtype = array.dtype
         for tile, values in _tiles(array, box):
             dtype = values.dtype
-            tiles.setdefault(tile[axis].start, []).append(
-                (tile, self._append(values.transpose(order), array))
-            )
+            offset = self._append(values.transpose(order), array)
+            tiles.setdefault(tile[axis].start, []).append((tile, offset))
             advance(values.size)
         starts, inverse = sorted(tiles), np.argsort(order)
 
         def read(wanted: Box) -> Values:
             fields = wanted[axis]
             out = np.empty([sizes_of(wanted)[other] for other in order], dtype)
-            for start in starts[
-                bisect_right(starts, fields.start) - 1 : bisect_right(starts, fields.stop - 1)
-            ]:
+            first, end = bisect_right(starts, fields.start) - 1, bisect_right(starts, fields.stop - 1)
+            for start in starts[first:end]:
                 for tile, offset in tiles[start]:
                     part = slice(max(start, fields.start), min(tile[axis].stop, fields.stop))
                     within = replaced(tile, axis, part)

@@ -41,9 +41,8 @@ class FourierBlock(nn.Module):
         if lift is not None:
             with without_autocast(x):
                 weight, skip = ops.linear(weight.unsqueeze(0), lift.T).squeeze(0), skip @ lift
-        y = (consuming_block if consume else ops.spectral_conv)(
-            x, weight, skip, self.skip.bias, gelu=self.gelu
-        )
+        block = consuming_block if consume else ops.spectral_conv
+        y = block(x, weight, skip, self.skip.bias, gelu=self.gelu)
         return y if self.dropout is None else self.dropout(y)
 
 

@@ -1,4 +1,4 @@
-"""Decides, call by call, whether an op runs on the reference, the C++ kernels or Triton, and by what route."""
+"""Decides, call by call, on an op's backend, and on whether it may skip torch's dispatcher."""
 
 import importlib
 import threading

@@ -39,10 +39,8 @@ class FiniteDifferences:
         checked_layout(self.layout)
         if not isinstance(self.order, int) or self.order not in (2, 4):
             raise ValueError(f"order must be 2 or 4, got {self.order!r}")
-        if not (
-            isinstance(self.periodic, bool)
-            or (isinstance(self.periodic, str) and not self.periodic.strip(AXES))
-        ):
+        names_axes = isinstance(self.periodic, str) and not self.periodic.strip(AXES)
+        if not (names_axes or isinstance(self.periodic, bool)):
             raise ValueError(f'periodic must be True, False or axes such as "xy", got {self.periodic!r}')
 
     def __call__(self, u: Tensor, axes: str) -> Tensor:
@@ -51,9 +49,8 @@ class FiniteDifferences:
         names = AXES[: u.ndim - 2]
         if (
             not isinstance(axes, str)
-            or not axes
             or axes.strip(names)
-            or max(axes.count(a) for a in names) > 4
+            or not 1 <= max([axes.count(a) for a in names]) <= 4
         ):
             raise ValueError(f"axes must name each of {', '.join(names)} at most four times, got {axes!r}")
         for axis, line in enumerate(lines(u.shape[2:], self.layout, self.extent)):
@@ -102,10 +99,8 @@ def _matrix(
         offsets, result = range(first, first + count), [0.0] * size
         for tap, offset in enumerate(offsets):
             others = [other for other in offsets if other != offset]
-            term = np.polynomial.polynomial.polyfromroots(others)[times] / math.prod(
-                offset - o for o in others
-            )
-            result[tap] = term * math.factorial(times)
+            term = np.polynomial.polynomial.polyfromroots(others)[times]
+            result[tap] = term / math.prod(offset - other for other in others) * math.factorial(times)
         return result
 
     rows = np.arange(points)[:, None].repeat(size, 1)

@@ -84,6 +84,5 @@ class Diffusion(Steady):
         k, source = evaluate("coefficient", self.coefficient, x, u), evaluate("source", self.source, x, u)
         lines, walls, uniform, stencil = self._domain.on_grid(x, u)
         harmonic = self.face_mean == "harmonic"
-        return Volumes(
-            lines, walls, uniform, as_tensor(k, u), isinstance(k, Tensor), harmonic, stencil
-        ), source
+        system = Volumes(lines, walls, uniform, as_tensor(k, u), isinstance(k, Tensor), harmonic, stencil)
+        return system, source

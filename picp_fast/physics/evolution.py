@@ -118,10 +118,8 @@ class Burgers(Evolution):
     def __call__(self, x: Tensor, u: Tensor) -> Tensor:
         u = self._solution(u)
         initial, viscosity, forcing = self._fields(x, u)
-        before, periodic = (
-            torch.cat([initial, u[:, :-1]], 1),
-            isinstance(conditions(self.boundary, 1)[0], Periodic),
-        )
+        before = torch.cat([initial, u[:, :-1]], 1)
+        periodic = isinstance(conditions(self.boundary, 1)[0], Periodic)
         derivative = FiniteDifferences(layout=self.layout, extent=self.extent, periodic=periodic)
         source = derivative(torch.addcmul(u * u, before, before), "x")
         source = forcing - (source / 4).add_(u - before, alpha=1 / self.time_step)
@@ -131,9 +129,8 @@ class Burgers(Evolution):
             return values[:, None].expand(-1, u.shape[1], -1, -1).flatten(0, 1)
 
         system, shape = self._viscous(x, u, viscosity).map(for_each_step), (-1, 1, u.shape[2])
-        return steady.residual(system, before.lerp(u, 0.5).reshape(shape), source.reshape(shape)).view(
-            u.shape
-        )
+        mean = before.lerp(u, 0.5)
+        return steady.residual(system, mean.reshape(shape), source.reshape(shape)).view(u.shape)
 
     def prescribed(self, x: Tensor, u: Tensor) -> Tensor:
         """A bool tensor of the grid's shape: true at the nodes that lie on a Dirichlet wall."""

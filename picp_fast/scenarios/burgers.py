@@ -16,10 +16,8 @@ _WAVES = np.arange(1, 5)
 def _draw(viscosities: tuple[float, float], randoms: Randoms, resolution: int) -> Fields:
     points, xs, ys = 2 * np.pi * np.arange(resolution) / resolution, [], []
     for random in randoms:
-        amplitudes, phases = (
-            random.uniform(-1, 1, len(_WAVES)) / _WAVES,
-            random.uniform(0, 2 * np.pi, len(_WAVES)),
-        )
+        amplitudes = random.uniform(-1, 1, len(_WAVES)) / _WAVES
+        phases = random.uniform(0, 2 * np.pi, len(_WAVES))
         viscosity = float(np.float32(np.exp(random.uniform(*np.log(viscosities)))))
         xs.append([(amplitudes * np.sin(np.outer(points, _WAVES) + phases)).sum(1), viscosity])
         ys.append([cole_hopf(amplitudes, phases, viscosity, points, time) for time in _TIMES])

@@ -21,10 +21,8 @@ def _draw(physics: Elasticity, dimensions: int, randoms: Randoms, resolution: in
 
 def _inputs(random: np.random.Generator, resolution: int, dimensions: int) -> list[Array | float]:
     lengths = [_CORRELATION_LENGTH / length for length in _EXTENT[:dimensions]]
-    modulus, across = (
-        np.exp(0.3 * smooth(random, resolution, lengths)),
-        random.standard_normal(dimensions - 1),
-    )
+    modulus = np.exp(0.3 * smooth(random, resolution, lengths))
+    across = random.standard_normal(dimensions - 1)
     traction = np.r_[random.uniform(-1, 1), random.uniform(0.5, 1.5) * across / np.linalg.norm(across)]
     return [modulus, *_TRACTION * traction]
 

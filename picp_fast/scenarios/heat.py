@@ -12,16 +12,13 @@ _PHYSICS = Diffusion(coefficient=Channel(0), source=Channel(1), layout="node")
 
 
 def _draw(dimensions: int, randoms: Randoms, resolution: int) -> Fields:
-    x = stacked(
-        [
-            [
-                np.exp(0.5 * smooth(random, resolution, [0.2] * dimensions)),
-                _heaters(random, resolution, dimensions),
-            ]
-            for random in randoms
-        ]
-    )
+    x = stacked([_inputs(random, resolution, dimensions) for random in randoms])
     return x, _PHYSICS.solve(x, tolerance=SOLVER_TOLERANCE)
+
+
+def _inputs(random: np.random.Generator, resolution: int, dimensions: int) -> list[Array]:
+    conductivity = np.exp(0.5 * smooth(random, resolution, [0.2] * dimensions))
+    return [conductivity, _heaters(random, resolution, dimensions)]
 
 
 def _heaters(random: np.random.Generator, resolution: int, dimensions: int) -> Array:
@@ -29,9 +26,8 @@ def _heaters(random: np.random.Generator, resolution: int, dimensions: int) -> A
     for _ in range(random.integers(2, 6)):
         power, width = random.uniform(0.5, 1.5), random.uniform(0.06, 0.12)
         distances = (points - random.uniform(0.15, 0.85, (dimensions, 1))) / width
-        source += power * reduce(
-            np.multiply.outer, np.exp(-(distances**2) / 2) / (width * np.sqrt(2 * np.pi))
-        )
+        bells = np.exp(-(distances**2) / 2) / (width * np.sqrt(2 * np.pi))
+        source += power * reduce(np.multiply.outer, bells)
     return source
 
 

@@ -48,10 +48,8 @@ def test_calibrate_and_evaluate_give_pythons_numbers(job):
     assert job.calibrated["uses_physics"]
     assert job.calibrated["fields"] + job.calibrated["tuning_fields"] == 100
 
-    metrics, report = (
-        loaded(job).evaluate(job.x[140:], job.y[140:], alpha=0.2),
-        picp_json("evaluate", *job.test, "--alpha", 0.2),
-    )
+    metrics = loaded(job).evaluate(job.x[140:], job.y[140:], alpha=0.2)
+    report = picp_json("evaluate", *job.test, "--alpha", 0.2)
     assert (report["fields"], report["alpha"], report["coverage"]) == (20, 0.2, metrics.coverage)
     assert report["mean_width"] == pytest.approx(metrics.mean_width)
     result = picp("evaluate", *job.test)

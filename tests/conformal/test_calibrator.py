@@ -117,11 +117,9 @@ def test_a_repeated_index_counts_once(guarantee, limit):
 
 @held_and_spilled
 def test_it_copies_the_scores_and_goes_on_after_a_quantile_or_an_error(limit):
-    scores, buffer, calibrator = (
-        torch.rand(40, 20),
-        torch.empty(10, 20),
-        pf.Calibrator(0.1, memory_limit=limit),
-    )
+    scores = torch.rand(40, 20)
+    buffer = torch.empty(10, 20)
+    calibrator = pf.Calibrator(0.1, memory_limit=limit)
     for seen in range(10, 50, 10):
         calibrator.update(buffer.copy_(scores[seen - 10 : seen]))
         buffer[7, 3] = math.nan

@@ -159,10 +159,8 @@ def test_a_users_solve_scales_and_corrects_the_band_in_any_units(unit):
 
 def test_too_few_fields_to_tune_leave_the_centre_and_say_so():
     method = pf.Multigrid(solve=residual)
-    predictor, (x, y) = (
-        pf.ConformalPredictor(torch.zeros_like, residual, method=method, correct=True),
-        data(20),
-    )
+    predictor = pf.ConformalPredictor(torch.zeros_like, residual, method=method, correct=True)
+    x, y = data(20)
     with pytest.warns(UserWarning, match="too few fields to tune"):
         band = predictor.calibrate(x, y).predict(x)
     torch.testing.assert_close(band.upper, pf.conformal_quantile(y.abs(), 0.1).expand_as(x))

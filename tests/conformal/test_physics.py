@@ -45,10 +45,8 @@ def test_the_error_estimate_narrows_the_band_and_correcting_narrows_it_more(name
 
 @pytest.mark.parametrize("correct", [False, True])
 def test_wrong_physics_keeps_the_coverage_costs_no_width_and_is_named(correct):
-    wrong, data = (
-        pf.Diffusion(lambda x: 1 / x.mT, source=-30.0, boundary=pf.Dirichlet(5.0)),
-        surrogate_data("darcy", 16),
-    )
+    wrong = pf.Diffusion(lambda x: 1 / x.mT, source=-30.0, boundary=pf.Dirichlet(5.0))
+    data = surrogate_data("darcy", 16)
     result, standard = diagnose(wrong, data, correct=correct), diagnose(None, data, method="standard")
     assert result.metrics.coverage == pytest.approx(0.905, abs=3 * result.metrics.coverage_error)
     assert result.metrics.mean_width < 1.03 * standard.metrics.mean_width
@@ -66,10 +64,8 @@ def test_a_band_does_not_depend_on_its_batch(device):
 
 
 def test_nodes_on_dirichlet_walls_are_prescribed():
-    u, walls = (
-        torch.zeros(2, 1, 4, 3),
-        {"x-": pf.Dirichlet(), "x+": pf.Neumann(), "y-": pf.Neumann(), "y+": pf.Dirichlet()},
-    )
+    u = torch.zeros(2, 1, 4, 3)
+    walls = {"x-": pf.Dirichlet(), "x+": pf.Neumann(), "y-": pf.Neumann(), "y+": pf.Dirichlet()}
     expected = torch.tensor([[1, 1, 1], [0, 0, 1], [0, 0, 1], [0, 0, 1]]).bool()
     assert torch.equal(pf.Diffusion(boundary=walls, layout="node").prescribed(u, u), expected)
     assert torch.equal(pf.Elasticity(boundary=walls).prescribed(u, u.repeat(1, 2, 1, 1)), expected)

@@ -75,10 +75,8 @@ def test_every_equation_is_stored(physics, tmp_path):
 
 def test_other_weights_are_refused_even_if_they_changed_before_saving(tmp_path):
     model = network()
-    predictor, original = (
-        pf.ConformalPredictor(model, method="standard").calibrate(*data()),
-        copy.deepcopy(model),
-    )
+    predictor = pf.ConformalPredictor(model, method="standard").calibrate(*data())
+    original = copy.deepcopy(model)
     model[0].bias.data += 1e-6
     predictor.save(tmp_path / "c")
     with pytest.raises(ValueError, match="other weights"):

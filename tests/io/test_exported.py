@@ -63,10 +63,8 @@ def test_dynamic_shapes_run_and_their_guards_hold(exported):
 
 
 def test_our_own_model_with_a_fixed_batch_takes_any(tmp_path):
-    model, x = (
-        pf.Surrogate(pf.FNO(1, 1, (2, 2), width=4, layers=2), pf.Normalize(1, 2)),
-        torch.rand(7, 1, 6, 5),
-    )
+    model = pf.Surrogate(pf.FNO(1, 1, (2, 2), width=4, layers=2), pf.Normalize(1, 2))
+    x = torch.rand(7, 1, 6, 5)
     loaded = Exported(export(model, tmp_path / "model.pt2", x[:3]), CPU)
     torch.testing.assert_close(loaded(x.double()), model(x))
 

@@ -76,10 +76,8 @@ def test_strides(device, view):
 
 
 def test_shared_fields_half_precision_and_an_empty_batch(device):
-    physics, u = (
-        pf.Elasticity(2.0, (0.0, -1.0), pf.Neumann((1.0, 2.0))),
-        torch.randn(2, 2, 3, 4).to(device).half(),
-    )
+    physics = pf.Elasticity(2.0, (0.0, -1.0), pf.Neumann((1.0, 2.0)))
+    u = torch.randn(2, 2, 3, 4).to(device).half()
     with torch.autocast(device.type, torch.bfloat16):
         assert relative_error(physics(None, u), in_float64(partial(physics, None), u)) < 1e-6
     assert physics(None, u[:0]).shape == (0, 2, 3, 4)

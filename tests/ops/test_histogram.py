@@ -14,10 +14,8 @@ def test_keys_order_as_floats_do(dtype):
 
 
 def test_the_reference_counts_by_hand():
-    x, counts = (
-        torch.tensor([[1.0, 1.25, 1.3, 2.0, 0.5], [1.5, 1.75, 1.99, -1.0, 1.0]]),
-        torch.ones(3, 4).long(),
-    )
+    x = torch.tensor([[1.0, 1.25, 1.3, 2.0, 0.5], [1.5, 1.75, 1.99, -1.0, 1.0]])
+    counts = torch.ones(3, 4).long()
     with pf.backend("reference"):  # the two leading bits of the fraction cut [1, 2) into quarters
         add_histogram(counts, x, keys_of(torch.ones(2)).long(), torch.tensor([2, 0]), 21)
     assert (counts - 1).tolist() == [[1, 0, 1, 2], [0, 0, 0, 0], [1, 2, 0, 0]]

@@ -9,10 +9,8 @@ import torch
 import picp_fast as pf
 from tests.support import relative_error
 
-X, U = (
-    torch.rand(2, 3, 4, 5, generator=torch.Generator().manual_seed(1)) + 0.5,
-    torch.ones(2, 1, 4, 5).cumsum(3),
-)
+X = torch.rand(2, 3, 4, 5, generator=torch.Generator().manual_seed(1)) + 0.5
+U = torch.ones(2, 1, 4, 5).cumsum(3)
 
 
 @pytest.mark.parametrize("name", ["coefficient", "source"])

@@ -18,11 +18,9 @@ def test_agrees_with_the_assembly_of_scikit_fem(grid, plane):
     from skfem.models.elasticity import lame_parameters
 
     d, random = len(grid), np.random.default_rng(0)
-    modulus, u, (load, traction) = (
-        random.uniform(1, 9, grid),
-        random.normal(size=(d, *grid)),
-        random.normal(size=(2, d)),
-    )
+    modulus = random.uniform(1, 9, grid)
+    u = random.normal(size=(d, *grid))
+    load, traction = random.normal(size=(2, d))
     kind, element = (skfem.MeshQuad, skfem.ElementQuad1) if d == 2 else (skfem.MeshHex, skfem.ElementHex1)
     mesh = kind.init_tensor(*(np.linspace(0, length, n) for length, n in zip(EXTENT, grid, strict=False)))
     nodes = tuple(

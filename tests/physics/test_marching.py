@@ -59,10 +59,8 @@ def test_more_cycles_bring_in_advection_and_fields_stay_apart():
     errors = [relative_error(physics.estimate_error(x, y - error, cycles), error) for cycles in (1, 3, 8)]
     assert errors == sorted(errors, reverse=True)
     assert errors[-1] < 0.05
-    alone, together = (
-        physics.estimate_error(x[1:2], (y - error)[1:2], 3),
-        physics.estimate_error(x, y - error, 3),
-    )
+    alone = physics.estimate_error(x[1:2], (y - error)[1:2], 3)
+    together = physics.estimate_error(x, y - error, 3)
     assert relative_error(alone, together[1:2]) < 1e-4
     with pytest.raises(ValueError, match="cycles must be"):
         physics.estimate_error(x, y, 0)

@@ -52,7 +52,10 @@ class Fitter:
         )
         assert job.shape is not None
         tuning = SketchedTuning(
-            *((), self.alpha, self.guarantee, job.prescribed),
+            batches=(),
+            alpha=self.alpha,
+            guarantee=self.guarantee,
+            prescribed=job.prescribed,
             ledger=ledger,
             shape=job.shape,
             sources=job.runner.sources,

@@ -76,11 +76,9 @@ def narrowest_blend(sample: Sample, families: Sequence[Sequence[int]]) -> Tensor
 def _descend(sample: Sample, family: Sequence[int]) -> Tensor:
     """From the constant, repeatedly takes the best step towards one term, or away from one."""
     corners = torch.eye(len(sample.terms), dtype=sample.terms.dtype, device=sample.terms.device)[[*family]]
-    weights, width, steps = (
-        corners[0],
-        sample.widths(corners[:1])[0],
-        corners.new_tensor(_STEPS).view(-1, 1, 1),
-    )
+    weights = corners[0]
+    width = sample.widths(corners[:1])[0]
+    steps = corners.new_tensor(_STEPS).view(-1, 1, 1)
     for _ in range(_ROUNDS if len(family) > 1 else 0):
         used = corners[corners @ weights > _FLOOR]
         candidates = torch.cat(

@@ -27,16 +27,12 @@ class Sampling:
     def __init__(
         self, guarantee: Guarantee, grid: Sequence[int], prescribed: Tensor | None, bounded: bool
     ) -> None:
-        has_interior = (
-            prescribed is not None and isinstance(guarantee, Marginal | Fraction) and not prescribed.all()
-        )
-        self.interior = ~prescribed.flatten() if prescribed is not None and has_interior else None
-        self.available = (
-            torch.Size(grid).numel() if self.interior is None else int(self.interior.count_nonzero())
-        )
-        gamma = (
-            guarantee.gamma if isinstance(guarantee, Fraction) else float(isinstance(guarantee, Simultaneous))
-        )
+        self.interior, self.available = None, torch.Size(grid).numel()
+        if prescribed is not None and isinstance(guarantee, Marginal | Fraction) and not prescribed.all():
+            self.interior = ~prescribed.flatten()
+            self.available = int(self.interior.count_nonzero())
+        is_whole = isinstance(guarantee, Simultaneous)
+        gamma = guarantee.gamma if isinstance(guarantee, Fraction) else float(is_whole)
         self.has_suspects = bounded and gamma > 1 - 4 / _MOST_POINTS and self.available > _MOST_POINTS
         size = _MOST_POINTS if bounded else self.available
         if isinstance(guarantee, Marginal | Pointwise) or 0 < gamma <= 0.99 or self.has_suspects:
@@ -59,9 +55,8 @@ class Sampling:
         """Equally many points from each mask, so that fields weigh the same; and how many each had."""
         shape, device = batch.truth.shape[:2], batch.truth.device
         if batch.mask is None:
-            return self._unmasked.to(device).expand(*shape, -1), torch.full(
-                shape, self.available, device=device
-            )
+            counts = torch.full(shape, self.available, device=device)
+            return self._unmasked.to(device).expand(*shape, -1), counts
         mask = batch.mask.reshape(*shape, -1)
         if self.interior is not None:
             interior = mask & self.interior.to(device)

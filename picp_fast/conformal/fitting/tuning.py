@@ -99,10 +99,8 @@ class Tuning:
         if self._has("whole mask"):
             hidden = group.sum(hidden.expand(shape).contiguous())
         # One more field, of ones, speaks for the points that masks hide.
-        total, count = (
-            group.sum(total).to(like.dtype).div_(one).add_(1),
-            (len(like) + 1 - hidden).expand(shape),
-        )
+        total = group.sum(total).to(like.dtype).div_(one).add_(1)
+        count = (len(like) + 1 - hidden).expand(shape)
         others = (self.pick(total[None]) - like / per_channel(means, like)).clamp_min_(1)
         return total.div_(count), others / (self.pick(count[None]) - 1)
 

@@ -58,10 +58,8 @@ class Batch(NamedTuple):
             raise ValueError(
                 f"y must have the prediction's shape {tuple(prediction.shape)}, got {tuple(self.y.shape)}"
             )
-        truth, mask = (
-            self.y.detach().to(prediction.device, torch.promote_types(self.y.dtype, prediction.dtype)),
-            None,
-        )
+        truth = self.y.detach().to(prediction.device, torch.promote_types(self.y.dtype, prediction.dtype))
+        mask = None
         refuse_non_finite(prediction, self.indices, "prediction")
         if self.mask is not None:
             mask = self.mask.to(prediction.device, copy=True)  # it is kept, and a loader may refill it

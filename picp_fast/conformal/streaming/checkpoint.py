@@ -86,7 +86,8 @@ class Checkpoint:
                     self._probes[stage] = _probe(columns)
                 table.append(columns)
                 data, crc = checksums(new, data), _crc(table, start, crc)
-                self._advance(stage, {"segments": _described(table), "crc": crc, "data": data})
+                segments = [*map(_described, table.segments)]
+                self._advance(stage, {"segments": segments, "crc": crc, "data": data})
             seen += len(batch.y)
             yield len(batch.y)
         if seen < done:
@@ -99,11 +100,8 @@ class Checkpoint:
             with suppress(OSError):  # the disk may be full, and the last record still holds
                 self._commit()
         if error is None or not self._record.exists():
-            for path in (
-                self._record,
-                *(self._own / stage for stage in _STAGES),
-                *self._own.glob(".*.partial"),
-            ):
+            tables = (self._own / stage for stage in _STAGES)
+            for path in self._record, *tables, *self._own.glob(".*.partial"):
                 path.unlink(missing_ok=True)
             with suppress(OSError):  # other files are left alone
                 self._own.rmdir()
@@ -134,14 +132,7 @@ class Checkpoint:
         self._stages, self._made_folder = header["stages"], header["made_folder"]
         for stage, state in self._stages.items():
             table = self.tables[stage]
-            table.segments = [
-                Segment(
-                    offset,
-                    rows,
-                    {name: (getattr(torch, dtype), tuple(shape)) for name, dtype, shape in layout},
-                )
-                for offset, rows, layout in state["segments"]
-            ]
+            table.segments = [_segment(*described) for described in state["segments"]]
             if (self._own / stage).stat().st_size < table.end or _crc(table, 0, 0) != state["crc"]:
                 raise ValueError(f"{self._own / stage} is damaged: delete {self.folder} to start again")
 
@@ -153,15 +144,15 @@ class Checkpoint:
         )
 
 
-def _described(table: Table) -> list[Any]:
-    return [
-        [
-            offset,
-            rows,
-            [[name, str(dtype).removeprefix("torch."), shape] for name, (dtype, shape) in layout.items()],
-        ]
-        for offset, rows, layout in table.segments
-    ]
+def _described(segment: Segment) -> list[Any]:
+    offset, rows, layout = segment
+    columns = [[name, str(dtype).removeprefix("torch."), shape] for name, (dtype, shape) in layout.items()]
+    return [offset, rows, columns]
+
+
+def _segment(offset: int, rows: int, columns: list[Any]) -> Segment:
+    layout = {name: (getattr(torch, dtype), tuple(shape)) for name, dtype, shape in columns}
+    return Segment(offset, rows, layout)
 
 
 def _crc(table: Table, start: int, crc: int) -> int:

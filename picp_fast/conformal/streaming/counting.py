@@ -98,9 +98,8 @@ def _classify(
         total += sum(map(operator.mul, map(Rational, values), repeats)) * (fields // len(weights))
         pairs = torch.stack(torch.broadcast_tensors(weights[:, None], sizes.double()), 2)
         distinct, member = pairs.flatten(0, 1).unique(dim=0, return_inverse=True)
-        found.append(
-            ([(weight, int(size)) for weight, size in distinct.tolist()], member.view(len(pairs), -1))
-        )
+        own = [(weight, int(size)) for weight, size in distinct.tolist()]
+        found.append((own, member.view(len(pairs), -1)))
     everyone = group.gather(({pair for pairs, _ in found for pair in pairs}, total))
     classes = sorted(set().union(*(pairs for pairs, _ in everyone)))
     numbers = {pair: number for number, pair in enumerate(classes)}

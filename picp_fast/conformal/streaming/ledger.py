@@ -30,9 +30,8 @@ class Ledger:
             if not all("ids" in layout for layout in self.layouts):
                 raise ValueError("some fields have an index and others have none: expected all or none")
             _, first = np.unique(np.concatenate(all_ids), return_index=True)
-            is_first = torch.zeros(self.fields, dtype=torch.bool).index_fill_(
-                0, torch.from_numpy(first), True
-            )
+            is_first = torch.zeros(self.fields, dtype=torch.bool)
+            is_first[torch.from_numpy(first)] = True
             self._order, self.fields = torch.from_numpy(first.argsort().argsort()), len(first)
             if not (own := is_first.split(counts)[group.rank]).all():
                 self._counts = own

@@ -49,10 +49,8 @@ def _tiles(ledger: Ledger, points: int, like: Tensor, at_once: bool) -> Iterator
     blocks = ledger.blocks(at_once, width * like.itemsize)
     for first in range(0, points, width):
         part = slice(first, min(first + width, points))
-        pieces, none = (
-            [ledger.read(block, "scores", part) for block in blocks],
-            like.new_empty(0, part.stop - first),
-        )
+        pieces = [ledger.read(block, "scores", part) for block in blocks]
+        none = like.new_empty(0, part.stop - first)
         yield part, pieces[0].to(like) if len(pieces) == 1 else torch.cat([none, *pieces])
 
 

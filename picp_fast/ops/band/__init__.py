@@ -33,14 +33,8 @@ def band_sums(
     backend = _backend(lower, prediction, y)
     lower, upper, prediction, y = (_rows(tensor, y) for tensor in (lower, upper, prediction, y))
     mask = None if mask is None else mask.reshape(y.shape)
-    operands = (
-        lower,
-        upper,
-        prediction,
-        y,
-        mask,
-        None if interior is None else interior.to(y.device).flatten(),
-    )
+    interior = None if interior is None else interior.to(y.device).flatten()
+    operands = lower, upper, prediction, y, mask, interior
     return reference.band_sums(*operands) if backend == "reference" else _BAND_SUMS(*operands, backend)
 
 

@@ -107,11 +107,9 @@ def _sums_kernel(
         inside = counts
         if interior is not None:
             inside &= tl.load(interior + point, counts, 0) != 0
-        low, high, y = (
-            tl.load(lower + at, counts, 0),
-            tl.load(upper + at, counts, 0),
-            tl.load(truth + at, counts, 0),
-        )
+        low = tl.load(lower + at, counts, 0)
+        high = tl.load(upper + at, counts, 0)
+        y = tl.load(truth + at, counts, 0)
         covers = (low <= y) & (y <= high)
         counted += counts.to(tl.int32)
         covered += (counts & covers).to(tl.int32)

@@ -48,9 +48,8 @@ def _tables(matrix: Any, dtype: torch.dtype, device: torch.device) -> tuple[Tens
     entry = np.where(counts > 0, matrix.indptr[:-1] + np.minimum(tap, counts - 1), -1)
     columns, weights = np.append(matrix.indices, 0)[entry], np.append(matrix.data, 0)[entry] * (tap < counts)
     with torch.inference_mode(False):  # callers cache the tables, and may train later
-        return torch.tensor(columns, dtype=torch.int32, device=device), torch.tensor(
-            weights, dtype=dtype, device=device
-        )
+        places = torch.tensor(columns, dtype=torch.int32, device=device)
+        return places, torch.tensor(weights, dtype=dtype, device=device)
 
 
 def multiply(matrix: Banded, x: Tensor, dim: int, scale: float = 1.0) -> Tensor:

@@ -74,10 +74,8 @@ def select_in_memory(row: tl.tensor, length: tl.tensor, rank: tl.tensor, BLOCK: 
     least, greatest = tl.full((), float("inf"), dtype), tl.full((), -float("inf"), dtype)
     for start in range(0, length, BLOCK):
         values = _block(row, start, length, BLOCK)
-        least, greatest = (
-            tl.minimum(least, _least(values)),
-            tl.maximum(greatest, _greatest(values, float("inf"))),
-        )
+        least = tl.minimum(least, _least(values))
+        greatest = tl.maximum(greatest, _greatest(values, float("inf")))
     low, high = key_of(least), key_of(greatest)
     while low < high:
         pivot = value_of(_middle(low, high), dtype)

@@ -65,9 +65,8 @@ def layer_bases(
         leading.append(tuple(listed[:count]) or range(-(count // 2), count - count // 2))
         listed = listed[count:]
     axes, last = len(modes) - 1, range(modes[-1])
-    return Basis(tuple(grid), (*leading[:axes], last), True), Basis(
-        tuple(output_grid), (*leading[axes:], last), False
-    )
+    source = Basis(tuple(grid), (*leading[:axes], last), normalized=True)
+    return source, Basis(tuple(output_grid), (*leading[axes:], last), normalized=False)
 
 
 def _waves(frequencies: Sequence[int], size: int, step: int = 1) -> NDArray[np.float64]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from picp_fast.ops import dispatch
+from picp_fast.ops.dispatch import direct, unobserved
 from picp_fast.ops.fields import require_positive
 from picp_fast.ops.steady import cpu, multigrid, transpose
 from picp_fast.ops.steady.elements import Elements
@@ -27,18 +28,13 @@ __all__ = [
 
 def residual(system: System, u: Tensor, source: Values) -> Tensor:
     backend, fixed, variables = dispatch.choose(u), system.tensors(), (u, *components(source))
-    if backend != "reference" and dispatch.direct(*variables, *fixed):
+    if backend != "reference" and direct(*variables, *fixed):
         if backend == "cpu":
             out, valid = cpu.residual(system, u, source)
             if not valid:
                 require_positive(system.k_name, system.k)  # only now is k read again, to name the place
             return out
-    elif (
-        backend != "reference"
-        and transpose.is_worthwhile(system)
-        and dispatch.unobserved(*variables)
-        and dispatch.direct(*fixed)
-    ):
+    elif backend != "reference" and transpose.pays(system) and unobserved(*variables) and direct(*fixed):
         return _Linear.apply(u, joined(source, u), system, backend)
     return system.prepared(u).residual(u, joined(source, u))
 
@@ -72,7 +68,7 @@ def correct(system: System, u: Tensor, source: Values, goal: Goal) -> tuple[Tens
     backend = dispatch.choose(u, (torch.float32, torch.float64))
     if not len(u):
         return torch.zeros_like(u), None
-    if backend == "cpu" and dispatch.direct(u, *components(source), *system.tensors()):
+    if backend == "cpu" and direct(u, *components(source), *system.tensors()):
         e, failure = cpu.correct(system, u, source, goal)
         if failure is not None:
             require_positive(system.k_name, system.k)

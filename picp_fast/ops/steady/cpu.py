@@ -43,14 +43,10 @@ def _operands(system: Any, u: Tensor, source: Values) -> tuple[object, ...]:
     walls = system.walls if system.uniform else native.exported(system.walls)
     if isinstance(source, tuple):
         source = native.exported([packed(part) if isinstance(part, Tensor) else part for part in source])
+    elif isinstance(source, Tensor):
+        source = packed(source)
     method = (system.harmonic, ()) if isinstance(system, Volumes) else (False, couplings(system.element))
-    return (
-        packed(u),
-        packed(source) if isinstance(source, Tensor) else source,
-        packed(system.k),
-        walls,
-        *method,
-    )
+    return packed(u), source, packed(system.k), walls, *method
 
 
 @lru_cache(maxsize=16)

@@ -36,11 +36,8 @@ def _coarser(lines: Sequence[Line]) -> list[Line]:
         intervals = -(-line.intervals // 2)
         points = line.points - line.intervals + intervals
         enough = points >= (1 if line.lower_gap else 2)
-        halved.append(
-            line._replace(points=points, spacing=line.spacing * line.intervals / intervals)
-            if enough
-            else line
-        )
+        half = line._replace(points=points, spacing=line.spacing * line.intervals / intervals)
+        halved.append(half if enough else line)
     least = min(line.spacing for line, half in zip(lines, halved, strict=True) if half.points < line.points)
     return [half if line.spacing < 1.42 * least else line for line, half in zip(lines, halved, strict=True)]
 
@@ -135,11 +132,9 @@ def _interpolation(
     rows = np.broadcast_to(rows, columns.shape)
 
     def volumes(line: Line) -> NDArray[np.float64]:
-        return (
-            np.r_[lower[1], np.ones(line.points - 2), upper[1]] / line.intervals
-            if line.points > 1
-            else np.ones(1)
-        )
+        if line.points == 1:
+            return np.ones(1)
+        return np.r_[lower[1], np.ones(line.points - 2), upper[1]] / line.intervals
 
     adjoint = weights * volumes(fine)[rows] / volumes(coarse)[columns]
     return (

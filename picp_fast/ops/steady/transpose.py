@@ -9,7 +9,7 @@ from picp_fast.ops.steady.system import System
 from picp_fast.ops.steady.walls import Kind, Wall
 
 
-def is_worthwhile(system: System) -> bool:
+def pays(system: System) -> bool:
     """Whether `transposed` beats autograd. On nodes, a kernel that knows the walls is faster."""
     return system.lines[0].lower_gap > 0 or not system.in_kernel
 

@@ -45,10 +45,8 @@ class Volumes(System):
         if wall.kind == "robin" and wall.gap:  # in series with the gap
             return 1 / (1 / wall.transfer + wall.gap * wall.spacing / wall.layer(self.k)) / wall.width
         if wall.kind == "periodic" and self.k.shape[wall.dim] > 1:
-            return (
-                reference.face_mean(wall.layer(self.k), wall.opposite(self.k), self.harmonic)
-                / wall.spacing**2
-            )
+            face = reference.face_mean(wall.layer(self.k), wall.opposite(self.k), self.harmonic)
+            return face / wall.spacing**2
         return super().conductance(wall)
 
     def interior_bound(self) -> Tensor:

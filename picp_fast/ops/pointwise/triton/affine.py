@@ -81,10 +81,8 @@ def _affine(
                 z += product(split(values), weights, EXACT)
         if bias is not None:
             z += offsets
-        at, inside = (
-            (sample * OUTPUTS + output[None, :]) * POINTS + point,
-            inside & (output < OUTPUTS)[None, :],
-        )
+        at = (sample * OUTPUTS + output[None, :]) * POINTS + point
+        inside = inside & (output < OUTPUTS)[None, :]
         store_activated(out, slope, at, z, inside, GELU)
 
 
@@ -116,9 +114,8 @@ def affine(
     points = out.numel() // (batch * outputs)
     width = 64 if modes is None else out.shape[-1]
     lines = batch * count_tiles(points, width)
-    inputs, (output_stride, input_stride) = (
-        (1, (0, 0)) if weight is None else (weight.shape[1], weight.stride())
-    )
+    inputs = 1 if weight is None else weight.shape[1]
+    output_stride, input_stride = (0, 0) if weight is None else weight.stride()
     columns = 1 if modes is None else modes.numel() // (lines * outputs)
     tiles = _tiles(width, inputs, outputs, columns, launch.card(out).hopper)
     per_line = count_tiles(width, tiles["TILE_WIDTH"]) * count_tiles(outputs, tiles["TILE_OUTPUTS"])

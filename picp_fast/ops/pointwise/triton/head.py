@@ -161,9 +161,8 @@ _TILES = {
 
 @lru_cache(maxsize=256)
 def _tiles(kernel: str, inputs: int, hidden: int, outputs: int, hopper: bool) -> tuple[dict[str, Any], int]:
-    points, most_hidden, warps, resident = _TILES[kernel][
-        0 if max(inputs, outputs) <= 32 else 1 if hopper else 2
-    ]
+    column = 0 if max(inputs, outputs) <= 32 else 1 if hopper else 2
+    points, most_hidden, warps, resident = _TILES[kernel][column]
     few = outputs <= FEW.value
     return {
         "TILE_POINTS": points,

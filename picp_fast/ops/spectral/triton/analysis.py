@@ -75,10 +75,8 @@ def _analyze(
             else:
                 z = tl.zeros((LINES, TILE_COLUMNS), tl.float32)
                 for left in range(0, WIDTH, TILE_WIDTH):
-                    at, inside = (
-                        lines * WIDTH + (left + across)[None, :],
-                        present & (left + across < WIDTH)[None, :],
-                    )
+                    at = lines * WIDTH + (left + across)[None, :]
+                    inside = present & (left + across < WIDTH)[None, :]
                     values = tl.load(x + at, inside, 0.0)
                     if gate is not None:
                         values *= tl.load(gate + at, inside, 0.0)
