@@ -1,3 +1,5 @@
+import math
+
 import torch
 
 import picp_fast as pf
@@ -7,7 +9,18 @@ def relative_error(actual, expected):
     """The distance from `expected` over its norm, in float64. An expected zero must be met exactly."""
     assert actual.shape == expected.shape
     actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
-    return ((actual - expected).norm() / expected.norm().clamp_min(1e-300)).item()
+    error = ((actual - expected).norm() / expected.norm().clamp_min(1e-300)).item()
+    assert not math.isnan(error), "the error is NaN"  # which max() over several errors would pass over
+    return error
+
+
+def on_reference(function, *arguments, **options):
+    with pf.backend("reference"):
+        return function(*arguments, **options)
+
+
+def in_float64(function, *tensors):
+    return on_reference(function, *(t.cpu().double() for t in tensors))
 
 
 def assert_matches_reference(function, inputs, device, tolerance=1e-5, cotangent_mean=0):
@@ -24,3 +37,14 @@ def assert_matches_reference(function, inputs, device, tolerance=1e-5, cotangent
         _, expected = run(cotangent, dtype=torch.float64)
     errors = [relative_error(a, e) for a, e in zip(actual, expected, strict=True)]
     assert all(error <= tolerance for error in errors), f"errors of the output, then each gradient: {errors}"
+
+
+def operators_run(function, *arguments):
+    """The name of every operator that the call runs, at any depth."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        function(*arguments)
+    return [event.name for event in profile.events()]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

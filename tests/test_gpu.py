@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import picp_fast as pf
-from tests.nn.test_fno import gradients, lively, small_fno
-from tests.ops.test_spectral import operands
+from tests.nn.support import gradients, lively, small_fno
+from tests.ops.support import operands
 from tests.support import assert_matches_reference, relative_error
 
 pytestmark = pytest.mark.gpu
@@ -70,11 +70,13 @@ def test_kernels_follow_the_current_stream():
 
 @pytest.mark.parametrize("modes", [(3, 2), (70, 2)], ids=["tables", "fft"])
 def test_cuda_graph_outlives_the_cache_of_tables(modes):
+    from picp_fast.ops.spectral.triton import tables  # here, since not every platform has Triton
+
     model, x = small_fno(modes=modes).cuda(), torch.randn(2, 2, 150, 8, device="cuda")
     gradients(model, x)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         captured = gradients(model, x)
-    pytest.importorskip("picp_fast.ops.spectral.triton.tables")._cached.cache_clear()
+    tables._cached.cache_clear()
     litter = [torch.full((128, 2, 128), torch.nan, device="cuda") for _ in range(64)]
     x.normal_()
     graph.replay()

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import picp_fast as pf
 from tests.adapters.support import Block, Layer, assert_all_replaced, assert_same, entry
-from tests.support import relative_error
+from tests.support import operators_run, relative_error
 
 
 @pytest.fixture
@@ -25,9 +25,7 @@ def x():
 
 
 def ran_fft(function):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        function()
-    return any("fft" in event.name for event in profile.events())
+    return any("fft" in name for name in operators_run(function))
 
 
 def test_shares_parameters_and_leaves_the_original(model, x):

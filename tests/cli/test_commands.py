@@ -16,6 +16,7 @@ from picp_fast.seeding import seeded
 from picp_fast_cli import SCENARIO_NAMES
 from tests.cli.support import picp, picp_json
 from tests.io.support import export, files_of_at_most, hdf5, read_image
+from tests.support import contents
 
 MODELS = """
 import torch
@@ -162,18 +163,19 @@ def test_training_fields_are_refused_for_calibration_from_any_file(job, tmp_path
 
 
 def test_a_slip_in_out_replaces_no_other_file(job, tmp_path):
-    copy = Path(shutil.copy(job.data, tmp_path))
+    copy, model = Path(shutil.copy(job.data, tmp_path)), job.model.read_bytes()
     for command in job.train, job.calibrate, ["predict", *job.test]:
         assert "is not what this command writes" in picp(*command, "--out", copy).stderr
     assert "is not what this command writes" in picp(*job.calibrate, "--out", job.model).stderr
     assert copy.read_bytes() == job.data.read_bytes()
+    assert job.model.read_bytes() == model
 
 
 def test_a_disk_that_takes_no_more_gives_one_line_and_keeps_the_old_files(job, tmp_path):
     for path in job.model, job.calibration:
         shutil.copy(path, tmp_path)
     picp_json("predict", *job.test, "--out", tmp_path / "bands.h5")
-    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    before = contents(tmp_path)
     for command, name in (
         (job.train, job.model.name),
         (job.calibrate, job.calibration.name),
@@ -184,7 +186,7 @@ def test_a_disk_that_takes_no_more_gives_one_line_and_keeps_the_old_files(job, t
         assert (result.exit_code, result.stderr.count("\n")) == (1, 1)
         assert "File too large" in result.stderr
         assert str(tmp_path / name) in result.stderr
-    assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
+    assert contents(tmp_path) == before
 
 
 @pytest.mark.parametrize(

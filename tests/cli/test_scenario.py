@@ -14,12 +14,9 @@ import picp_fast as pf
 from picp_fast import experiment
 from picp_fast.scenarios import SCENARIOS
 from tests.cli.support import picp
+from tests.support import contents
 
 SMALL = ["--resolution", "8", "--training-fields", "60", "--epochs", "12", "--device", "cpu"]
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -11,11 +11,10 @@ import picp_fast as pf
 from picp_fast.conformal.streaming import table
 from picp_fast.conformal.streaming.counting import Census, Pool, Target, pooled_quantile
 from picp_fast.group import Group
-from tests.ops.test_select import VALUES
+from tests.conformal.support import by_definition, each_guarantee
+from tests.ops.support import VALUES
 
-GUARANTEES = ["marginal", "pointwise", "simultaneous", pf.Fraction(0.7)]
 ALPHAS = [0.1, 0.45]
-each_guarantee = pytest.mark.parametrize("guarantee", GUARANTEES, ids=str)
 held_and_spilled = pytest.mark.parametrize("limit", [2**29, 2000, 0], ids=["held", "spills", "spilled"])
 
 
@@ -23,27 +22,6 @@ held_and_spilled = pytest.mark.parametrize("limit", [2**29, 2000, 0], ids=["held
 def _small_blocks(monkeypatch):
     monkeypatch.setattr(table, "_SMALLEST_BLOCK", 2000)
     monkeypatch.setattr(table, "_WORTH_SKIPPING", 50)
-
-
-def by_definition(fields, alpha, guarantee, weights=None, weight=1):
-    """`fields` are rows of scores, with NaN for those that do not count."""
-    weights = [1] * len(fields) if weights is None else [*map(Fraction, weights)]
-
-    def reach(rows):
-        rows = [([s for s in row if not math.isnan(s)], w) for row, w in zip(rows, weights, strict=True)]
-        lacking = (1 - Fraction(str(alpha))) * (sum(w for row, w in rows if row) + Fraction(weight))
-        for score, share in sorted((s, Fraction(w, len(row))) for row, w in rows for s in row):
-            if (lacking := lacking - share) <= 0:
-                return score
-        return math.inf
-
-    if guarantee == "marginal":
-        return reach(fields)
-    if guarantee == "pointwise":
-        return [reach([[s] for s in column]) for column in zip(*fields, strict=True)]
-    ordered = [sorted(s for s in row if not math.isnan(s)) for row in fields]
-    gamma = 1 if guarantee == "simultaneous" else Fraction(7, 10)
-    return reach([[row[math.ceil(gamma * len(row)) - 1]] for row in ordered])
 
 
 def streamed(calibrator, scores, **columns):

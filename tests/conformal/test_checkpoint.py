@@ -9,6 +9,7 @@ from torch import nn
 
 import picp_fast as pf
 from picp_fast.conformal.streaming import checkpoint
+from tests.support import contents
 
 X = (torch.arange(100 * 12) * 7 % 31 / 32).view(100, 1, 12)  # the same bits on every machine
 Y = X + X * (torch.arange(100 * 12) * 11 % 37 / 32).view_as(X)
@@ -28,10 +29,6 @@ def calibrate(folder, stop=None, model=torch.clone, data=lambda: (X, Y), batch_s
 def interrupt(folder, stop=60, **options):
     with pytest.raises(KeyboardInterrupt):
         calibrate(folder, stop, **options)
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def stream():
@@ -84,11 +81,15 @@ def changed(field):
     ],
 )
 def test_it_refuses_another_run_and_keeps_the_checkpoint(options, message, tmp_path):
+    def state():  # the record may be written again, with its keys in another order
+        record = tmp_path / "rank-0/record.safetensors"
+        return contents(tmp_path) | {record: checkpoint.FORMAT.read(record)[1]}
+
     interrupt(tmp_path)
-    before = contents(tmp_path)
+    before = state()
     with pytest.raises(ValueError, match=f"checkpoint of a calibration with {message}"):
         calibrate(tmp_path, **options)
-    assert contents(tmp_path).keys() == before.keys()
+    assert state() == before
     assert torch.equal(calibrate(tmp_path).q, calibrate(None).q)
 
 

@@ -1,21 +1,10 @@
 import math
-from fractions import Fraction
 
 import pytest
 import torch
 
 import picp_fast as pf
-
-GUARANTEES = ["marginal", "pointwise", "simultaneous", pf.Fraction(0.7)]
-
-
-def by_definition(fields, alpha):
-    """The smallest score whose cumulative weight reaches (1 - α)(n + 1), where each field weighs 1."""
-    total = 0
-    for score, weight in sorted((score, Fraction(1, len(field))) for field in fields for score in field):
-        if (total := total + weight) >= (1 - Fraction(str(alpha))) * (len(fields) + 1):
-            return score
-    return math.inf
+from tests.conformal.support import GUARANTEES, Walls, by_definition, each_guarantee
 
 
 @pytest.mark.filterwarnings("ignore:the quantile is infinite")
@@ -25,22 +14,14 @@ def test_each_guarantee_against_its_definition(seed):
     scores = torch.randint(-20, 20 + 100 * (seed % 2), (14, 7)).float()  # with ties
     mask = (torch.rand(14, 7) < 0.6).index_fill_(1, torch.tensor(0), True)
     fields = [row[kept].tolist() for row, kept in zip(scores, mask, strict=True)]
-    columns = [column[kept].tolist() for column, kept in zip(scores.T, mask.T, strict=True)]
     scores[~mask] = math.nan
     for alpha in 0.05, 0.1, 0.2, 0.5:
-        expected = [
-            by_definition(fields, alpha),
-            [by_definition([[score] for score in column], alpha) for column in columns],
-            by_definition([[max(field)] for field in fields], alpha),
-            by_definition(
-                [[sorted(field)[math.ceil(Fraction(7, 10) * len(field)) - 1]] for field in fields], alpha
-            ),
-        ]
+        expected = [by_definition(scores.tolist(), alpha, g) for g in GUARANTEES]
         assert [pf.conformal_quantile(scores, alpha, g, mask=mask).tolist() for g in GUARANTEES] == expected
         assert pf.conformal_quantile([*map(torch.tensor, fields)], alpha) == expected[0]
 
 
-@pytest.mark.parametrize("guarantee", GUARANTEES, ids=str)
+@each_guarantee
 def test_a_nan_inside_the_mask_names_its_field(guarantee):
     scores, mask = torch.rand(20, 6), torch.ones(20, 6, dtype=torch.bool)
     scores[13, 2], mask[3, 4] = math.nan, False
@@ -48,7 +29,7 @@ def test_a_nan_inside_the_mask_names_its_field(guarantee):
         pf.conformal_quantile(scores, 0.1, guarantee, mask=mask)
 
 
-@pytest.mark.parametrize("guarantee", GUARANTEES, ids=str)
+@each_guarantee
 @pytest.mark.parametrize("method", ["standard", "picp"])
 def test_a_mask_of_the_grid_is_the_same_as_cutting_the_grid(method, guarantee):
     x = torch.randn(100, 2, 9)
@@ -76,20 +57,10 @@ def test_auto_learns_from_fields_with_their_own_masks():
     assert diagnostics.relative_width < 0.9
 
 
-class EasyWalls:
-    """Half of the points are prescribed."""
-
-    def __call__(self, x, u):
-        return u
-
-    def prescribed(self, x, u):
-        return torch.arange(20) < 10
-
-
 @pytest.mark.parametrize("guarantee", ["marginal", pf.Fraction(0.7)], ids=str)
 def test_prescribed_points_do_not_hide_a_shortfall_in_the_interior(guarantee):
     y = torch.randn(200, 1, 20) * torch.tensor([1e-3] * 10 + [1.0] * 10)
-    predictor = pf.ConformalPredictor(torch.zeros_like, EasyWalls(), method="standard", guarantee=guarantee)
+    predictor = pf.ConformalPredictor(torch.zeros_like, Walls(10), method="standard", guarantee=guarantee)
     q = predictor.calibrate(y, y).calibration.q[0, 0]
     walls, interior, whole = (pf.conformal_quantile(s.abs(), 0.1, guarantee) for s in (*y.chunk(2, 2), y))
     assert (q[10:] == interior).all()
@@ -101,7 +72,7 @@ def test_prescribed_points_do_not_hide_a_shortfall_in_the_interior(guarantee):
 
 def test_a_mask_may_hide_the_prescribed_points_of_some_fields_or_of_all():
     y, mask = torch.randn(40, 1, 20), torch.ones(40, 1, 20, dtype=torch.bool)
-    predictor = pf.ConformalPredictor(torch.zeros_like, EasyWalls(), method="standard")
+    predictor = pf.ConformalPredictor(torch.zeros_like, Walls(10), method="standard")
     mask[:15, :, :10] = False
     assert predictor.calibrate(y, y, mask=mask).calibration.q[0, 0, 0] == pf.conformal_quantile(
         y[15:, :, :10].abs(), 0.1

@@ -25,21 +25,23 @@ def diagnose(physics, data, **options):
 
 
 @pytest.mark.parametrize(
-    ("name", "resolution", "most"),
+    ("name", "resolution", "most", "most_corrected"),
     [
-        ("darcy", 16, 0.55),
-        ("heat2d", 16, 0.55),
-        ("heat3d", 8, 0.55),
-        ("cantilever2d", 16, 0.65),
-        ("vorticity", 16, 0.75),
+        ("darcy", 16, 0.55, 0.15),
+        ("heat2d", 16, 0.55, 0.15),
+        ("heat3d", 8, 0.55, 0.15),
+        ("cantilever2d", 16, 0.65, 0.15),
+        ("vorticity", 16, 0.75, 0.35),
     ],
 )
-def test_the_error_estimate_narrows_the_band_and_correcting_narrows_it_more(name, resolution, most):
+def test_the_error_estimate_narrows_the_band_and_correcting_narrows_it_more(
+    name, resolution, most, most_corrected
+):
     physics, data = SCENARIOS[name].physics, surrogate_data(name, resolution)
     for options in {"method": "multigrid"}, {}, {"correct": True}:
         result = diagnose(physics, data, **options)
         assert result.metrics.interior_coverage == pytest.approx(0.905, abs=3 * result.metrics.coverage_error)
-        assert result.relative_width < (0.15 if "correct" in options and most == 0.55 else most)
+        assert result.relative_width < (most_corrected if "correct" in options else most)
         assert result.physics_helped
 
 

@@ -13,9 +13,9 @@ import picp_fast as pf
 from picp_fast import group
 from picp_fast.conformal.streaming import checkpoint
 from tests.conformal.processes import in_group
+from tests.conformal.support import GUARANTEES
 
 FIELDS = 101
-GUARANTEES = ["marginal", "pointwise", "simultaneous", pf.Fraction(0.7)]
 SHARDS = {1: [], 2: [93], 3: [0, 40]}  # uneven, and empty
 
 
@@ -61,7 +61,7 @@ def predictors(model=torch.zeros_like):
 def forms(rank, size):
     """Ways to give the same fields to a group."""
     x, y, _ = data()
-    dataset, own, strided = TensorDataset(x, y), torch.arange(FIELDS).tensor_split(SHARDS[size])[rank], None
+    dataset, own = TensorDataset(x, y), torch.arange(FIELDS).tensor_split(SHARDS[size])[rank]
     sampler = DistributedSampler(dataset, size, rank)
     strided = torch.tensor([*sampler]).split(9)
     return {

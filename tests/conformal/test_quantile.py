@@ -34,7 +34,8 @@ def test_ranks_with_one_point_in_a_field(n, alpha, rank, guarantee):
 
 
 def test_the_marginal_rank_counts_fields():
-    assert pf.conformal_quantile(shuffled(200 * 4096).view(200, 64, 64), 0.1) == 740_967
+    scores = shuffled(200 * 4096).view(200, 64, 64)
+    assert pf.conformal_quantile(scores, 0.1) == 740_967  # ⌈0.9 · 201 · 4096⌉
 
 
 def test_each_guarantee_against_its_definition(device):
@@ -72,7 +73,7 @@ def test_python_floats_keep_their_precision():
 
 
 def test_a_long_descending_row():
-    n = 2**24 + 1
+    n = 2**24 + 1  # more than float32 can count
     rank = math.ceil(Fraction(9, 10) * (n + 1))
     assert pf.conformal_quantile(torch.arange(n - 1, -1, -1).float(), 0.1) == rank - 1
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import picp_fast as pf
+from tests.conformal.support import Walls
 
 GUARANTEES = ["marginal", "pointwise", "simultaneous", pf.Fraction(0.75)]
 
@@ -46,18 +47,10 @@ def test_weights_restore_each_promise_under_a_known_shift(guarantee):
 
     spread, (plain, weighted) = torch.std_mean(torch.tensor([trial() for _ in range(100)]), 0)
     assert plain < 0.82
-    assert 0.9 - 0.3 * spread[1] < weighted < 0.93
+    assert 0.9 - 0.3 * spread[1] < weighted < 0.93  # three standard errors of 100 trials
 
 
-class Walls:
-    def __call__(self, x, u):
-        return u
-
-    def prescribed(self, x, u):
-        return torch.arange(8) < 2
-
-
-@pytest.mark.parametrize("physics", [None, Walls()], ids=["plain", "walls"])
+@pytest.mark.parametrize("physics", [None, Walls(2)], ids=["plain", "walls"])
 @pytest.mark.parametrize("guarantee", GUARANTEES, ids=str)
 def test_equal_weights_give_the_plain_band(guarantee, physics):
     (x, y), mask = data(59, channels=2), torch.rand(59, 2, 8) < 0.9

@@ -11,8 +11,7 @@ from picp_fast.conformal.calibration import Scores, quantile
 from picp_fast.conformal.fitting import sketch
 from picp_fast.conformal.reading import fields
 from picp_fast.conformal.streaming import table
-from tests.conformal.test_calibrator import by_definition, each_guarantee
-from tests.conformal.test_masks import EasyWalls
+from tests.conformal.support import Walls, by_definition, each_guarantee
 
 
 def data(count, channels=1, grid=(20,)):
@@ -33,9 +32,9 @@ def test_spilled_scores_give_the_q_of_scores_in_memory(guarantee, share, monkeyp
     if share:
         mask = (torch.rand(x.shape) < share).index_fill_(2, torch.tensor(15), True)
         mask[:9, 1, :10] = False
-    standard = predictor(physics=EasyWalls(), method="standard", guarantee=guarantee, alpha=[0.1, 0.4])
+    standard = predictor(physics=Walls(10), method="standard", guarantee=guarantee, alpha=[0.1, 0.4])
     scores = Scores(y.abs() if mask is None else y.abs() * mask, mask)
-    expected = quantile(scores, standard.guarantee, standard._alphas, EasyWalls().prescribed(x, x))
+    expected = quantile(scores, standard.guarantee, standard._alphas, Walls(10).prescribed(x, x))
     for limit in 0, 2**29:
         assert torch.equal(standard.calibrate(x, y, mask=mask, memory_limit=limit).calibration.q, expected)
 

@@ -75,6 +75,7 @@ def test_a_model_from_a_gpu_loads_without_one(exported, tmp_path):
             parsed[name] = json.loads(
                 json.dumps(content).replace('"cpu", "index": null', '"cuda", "index": 3')
             )
+        assert all('"cuda"' in json.dumps(parsed[name]) for name in (GRAPH, WEIGHTS))
 
     x = torch.rand(2, 1, 5, 8)
     assert torch.equal(Exported(edited(exported[1], tmp_path / "gpu.pt2", to_cuda), CPU)(x), exported[0](x))

@@ -6,7 +6,7 @@ import torch
 
 import picp_fast as pf
 from tests.adapters.support import Block
-from tests.nn.test_fno import small_fno
+from tests.nn.support import small_fno
 
 WORKER = """
 import os, sys, torch

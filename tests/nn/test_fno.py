@@ -11,23 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import picp_fast as pf
 from bench import peers
-from tests.support import assert_matches_reference, relative_error
-
-
-def lively(model):
-    """The initial spectral weights are so small that a fault in them would hide behind the skips."""
-    for module in model.modules():
-        if isinstance(module, pf.SpectralConv):
-            nn.init.normal_(module.weight, std=module.in_channels**-0.5)
-    return model
-
-
-def small_fno(**options):
-    return lively(pf.FNO(2, 3, **{"modes": (3, 2), "width": 6, "layers": 2} | options))
-
-
-def gradients(model, x):
-    return torch.autograd.grad(model(x).square().sum(), list(model.parameters()))
+from tests.nn.support import gradients, lively, small_fno
+from tests.support import assert_matches_reference, operators_run, relative_error
 
 
 def test_default_has_the_papers_parameter_count():
@@ -69,15 +54,14 @@ def test_matches_reference(device, grid, options):
 
 def test_the_kernels_run_and_no_fft_does(device):
     model, x = small_fno().to(device), torch.randn(2, 2, 8, 8, device=device)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        gradients(model, x)
-    ran = {event.name for event in profile.events()}
+    ran = set(operators_run(gradients, model, x))
     assert {f"picp_fast::{op}{way}" for op in ("spectral_conv", "mlp") for way in ("", "_backward")} <= ran
     assert not [name for name in ran if "fft" in name or "gelu" in name or "einsum" in name]
 
 
 def test_the_same_input_gives_the_same_bits(device):
-    size = 12 if device.type == "cpu" and pf.ops.dispatch.choose(torch.ones(1)) == "triton" else 70
+    interpreted = device.type == "cpu" and pf.ops.dispatch.choose(torch.ones(1)) == "triton"
+    size = 12 if interpreted else 70
     model, x = small_fno().to(device), torch.randn(3, 2, size, size, device=device)
     assert torch.equal(model(x), model(x))
     assert all(map(torch.equal, gradients(model, x), gradients(model, x)))
@@ -157,9 +141,9 @@ def test_outputs_can_be_changed_in_place():
 @pytest.mark.parametrize(("grid", "modes"), [((1100,), (20,)), ((600,), (300,)), ((9, 70), (6, 4))])
 def test_inference_reuses_the_blocks_memory(grid, modes):
     model, x = small_fno(modes=modes, layers=3), torch.randn(2, 2, *grid)
-    with torch.no_grad(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    with torch.no_grad():
         y = model(x)
-    assert [event.name for event in profile.events()].count("picp_fast::spectral_conv_") == 2
+        assert operators_run(model, x).count("picp_fast::spectral_conv_") == 2
     assert torch.equal(y, model(x))
 
 

@@ -4,16 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-import picp_fast as pf
 from picp_fast.ops.band import band_sums, bounds
-from tests.ops.test_select import special
+from tests.ops.support import special
+from tests.support import on_reference
 
 GRIDS = [(), (5,), (3, 37), (4099,)]  # a tail of lanes, and more than one stretch
-
-
-def on_reference(function, *tensors):
-    with pf.backend("reference"):
-        return function(*tensors)
 
 
 @pytest.mark.parametrize("grid", GRIDS, ids=str)

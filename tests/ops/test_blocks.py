@@ -7,7 +7,7 @@ import pytest
 from picp_fast.ops import spectral_conv
 from picp_fast.ops.spectral import blocks
 from picp_fast.ops.spectral.basis import Basis
-from tests.ops.test_spectral import operands
+from tests.ops.support import operands
 from tests.support import assert_matches_reference
 
 

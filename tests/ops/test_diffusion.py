@@ -4,12 +4,12 @@ import random
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import picp_fast as pf
 from picp_fast.physics.boundaries import FACES
+from tests.ops.support import VIEWS, Calls
 from tests.physics.support import random_walls
-from tests.support import assert_matches_reference, relative_error
+from tests.support import assert_matches_reference, in_float64, relative_error
 
 GRIDS = [
     (2,),  # only walls
@@ -46,21 +46,6 @@ def random_fields(batch, grid):
 def about_unit_spacing(grid):
     """At this extent the source, each axis and each wall weigh alike, so that none can hide in the norm."""
     return [points * (0.7 + 0.2 * axis) for axis, points in enumerate(grid)]
-
-
-def in_float64(function, *tensors):
-    with pf.backend("reference"):
-        return function(*(t.cpu().double() for t in tensors))
-
-
-class Calls(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, function, types, arguments=(), options=None):
-        self.names.append(function.name())
-        return function(*arguments, **options or {})
 
 
 @pytest.mark.parametrize("layout", ["cell", "node", "node-open"])
@@ -177,16 +162,6 @@ def test_second_derivatives_when_the_coefficient_depends_on_the_solution(device)
             return torch.autograd.grad(physics(u, u).square().sum(), u, create_graph=True)[0]
 
     assert_matches_reference(gradient, [torch.randn(2, 1, 5, 6)], device)
-
-
-VIEWS = {
-    "column-major": lambda t: t.mT.contiguous().mT,
-    "every-second-point": lambda t: t.repeat_interleave(2, dim=-1)[..., ::2],
-    "every-second-field": lambda t: t.repeat_interleave(2, dim=0)[::2],
-    "channels-last": lambda t: t.contiguous(memory_format=torch.channels_last),
-    "misaligned": lambda t: torch.cat([t.new_zeros(1), t.flatten()])[1:].view(t.shape),
-    "lazy-sign": lambda t: torch._neg_view(-t),
-}
 
 
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -61,7 +62,7 @@ def test_the_forced_instruction_sets_library_runs(name, monkeypatch):
     with pf.ops.instruction_set(name):
         pf.SpectralConv(1, 1, 2)(torch.ones(1, 1, 8))
     assert len(calls) == 1
-    assert library.__file__.endswith(".so")
+    assert re.search(rf"/{name}\.[^/]*so$", library.__file__)
 
 
 def test_start_up_loads_one_instruction_set_and_no_large_library():

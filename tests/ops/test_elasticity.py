@@ -7,9 +7,9 @@ import torch
 
 import picp_fast as pf
 from picp_fast.ops import elasticity
-from tests.ops.test_diffusion import VIEWS, Calls, in_float64
+from tests.ops.support import VIEWS, Calls
 from tests.physics.support import random_walls
-from tests.support import assert_matches_reference, relative_error
+from tests.support import assert_matches_reference, in_float64, relative_error
 
 
 def operands(batch, grid, nodal=True):

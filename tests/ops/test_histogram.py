@@ -4,7 +4,7 @@ import torch
 
 import picp_fast as pf
 from picp_fast.ops.histogram import add_histogram, keys_of, values_of
-from tests.ops.test_select import DTYPES, VALUES
+from tests.ops.support import DTYPES, VALUES
 
 
 @DTYPES

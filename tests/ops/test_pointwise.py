@@ -7,11 +7,8 @@ import torch
 from torch.nn import functional
 
 from picp_fast.ops import linear, mlp
+from tests.ops.support import layer
 from tests.support import assert_matches_reference, relative_error
-
-
-def layer(inputs, outputs):
-    return [torch.randn(outputs, inputs) / math.sqrt(inputs), torch.randn(outputs)]
 
 
 def random_field(rng, channels):

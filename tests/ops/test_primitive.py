@@ -10,14 +10,17 @@ from torch.utils._pytree import tree_leaves
 
 import picp_fast as pf
 from picp_fast.ops import mlp, spectral_conv
-from tests.ops.test_pointwise import layer
-from tests.ops.test_spectral import operands
-from tests.support import relative_error
+from tests.ops.support import layer, operands
+from tests.support import operators_run, relative_error
 
 
 def network(x, weight, skip, bias, w1, b1, w2, b2):
     h = spectral_conv(x, weight, skip, bias, gelu=True)
     return spectral_conv(mlp(h, w1, b1, w2, b2, x, bias, gelu=True), weight, output_shape=(2, 5))
+
+
+def network_operands():
+    return [*operands(1, 2, 2, (3, 4), (2, 2), block=True), *layer(2, 3), *layer(3, 2)]
 
 
 def loss(*tensors):
@@ -105,7 +108,7 @@ OTHERS = {
 
 
 def assert_follows_reference(transform, device):
-    tensors = [*operands(1, 2, 2, (3, 4), (2, 2), block=True), *layer(2, 3), *layer(3, 2)]
+    tensors = network_operands()
     actual = tree_leaves(transform(*[t.to(device, copy=True) for t in tensors]))
     with pf.backend("reference"):
         expected = tree_leaves(transform(*[t.double() for t in tensors]))
@@ -130,9 +133,9 @@ def test_functionalize_falls_to_the_reference():
 
 @pytest.mark.parametrize("name", ["reverse three times", "forward"])
 def test_no_fft_runs(name):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        QUICK[name](*operands(1, 2, 2, (3, 4), (2, 2), block=True), *layer(2, 3), *layer(3, 2))
-    assert not [event.name for event in profile.events() if "fft" in event.name or "aten::gelu" in event.name]
+    ran = operators_run(QUICK[name], *network_operands())
+    assert any(operator.startswith("picp_fast::") for operator in ran)
+    assert not [operator for operator in ran if "fft" in operator or "aten::gelu" in operator]
 
 
 @pytest.mark.parametrize("missing", range(3))

@@ -7,32 +7,7 @@ import torch
 import picp_fast as pf
 from picp_fast.ops import dispatch, select
 from picp_fast.ops.select import reference
-
-DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["float32", "float64"])
-
-
-def special(n, dtype):
-    info = torch.finfo(dtype)
-    sizes = [0.0, info.tiny * info.eps, 3 * info.tiny * info.eps, info.tiny, 1.0, info.max, math.inf]
-    return torch.tensor([*sizes, *(-size for size in sizes)], dtype=dtype)[torch.randint(14, (n,))]
-
-
-def any_bits(n, dtype):
-    x = torch.randint(256, (n * dtype.itemsize,), dtype=torch.uint8).view(dtype)
-    return x.nan_to_num(0.0)
-
-
-VALUES = {
-    "normal": lambda n, dtype: torch.randn(n, dtype=dtype),
-    "ascending": lambda n, dtype: torch.arange(n, dtype=dtype),
-    "descending": lambda n, dtype: -torch.arange(n, dtype=dtype),
-    "constant": lambda n, dtype: torch.full((n,), -2.5, dtype=dtype),
-    "tied": lambda n, dtype: torch.randint(-2, 3, (n,)).to(dtype),
-    "periodic": lambda n, dtype: (torch.arange(n) % 64).to(dtype) + torch.rand(n, dtype=dtype),
-    "denormal": lambda n, dtype: torch.randn(n, dtype=dtype) * torch.finfo(dtype).tiny / 64,
-    "special": special,
-    "any bits": any_bits,
-}
+from tests.ops.support import DTYPES, VALUES
 
 
 def assert_selects(x, ranks, dim, device):

@@ -7,17 +7,8 @@ import torch
 
 import picp_fast as pf
 from picp_fast.ops import spectral_conv
+from tests.ops.support import operands
 from tests.support import assert_matches_reference, relative_error
-
-
-def operands(batch, inputs, outputs, grid, modes, block):
-    x = torch.randn(batch, inputs, *grid)
-    # Scaled so that both branches matter and GELU bends.
-    kept = math.prod(min(m, n) for m, n in zip(modes, grid, strict=True)) / math.prod(grid)
-    weight = torch.randn(inputs, outputs, *modes, 2) / math.sqrt(4 * inputs * kept)
-    return [x, weight, torch.randn(outputs, inputs) / math.sqrt(inputs), torch.randn(outputs)][
-        : 4 if block else 2
-    ]
 
 
 def by_definition(x, weight):

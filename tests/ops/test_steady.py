@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import picp_fast as pf
-from tests.ops.test_diffusion import VIEWS, in_float64
+from tests.ops.support import VIEWS
 from tests.physics.support import KINDS, LAYOUTS, random_walls
-from tests.support import assert_matches_reference, relative_error
+from tests.support import assert_matches_reference, in_float64, relative_error
 
 K = pf.Channel(0)
 

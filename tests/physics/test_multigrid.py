@@ -10,7 +10,7 @@ import picp_fast as pf
 from picp_fast.ops.steady.multigrid import Multigrid
 from picp_fast.scenarios import SCENARIOS
 from tests.physics.support import KINDS, LAYOUTS, cantilever, chequerboard, direct_solution, random_walls
-from tests.support import relative_error
+from tests.support import on_reference, relative_error
 
 K = pf.Channel(0)
 
@@ -85,11 +85,6 @@ def test_on_the_gpu(name):
     assert physics.check(x.cuda(), y.cuda()) < 1e-6
     expected = on_reference(physics.estimate_error, x, 0.9 * y)
     assert relative_error(physics.estimate_error(x.cuda(), 0.9 * y.cuda()), expected) < 1e-2
-
-
-def on_reference(function, *arguments, **options):
-    with pf.backend("reference"):
-        return function(*arguments, **options)
 
 
 @pytest.mark.parametrize("name", ["darcy", "heat2d", "heat3d", "cantilever2d", "cantilever3d"])

@@ -4,6 +4,7 @@ import torch
 
 from picp_fast.scenarios import SCENARIOS
 from picp_fast.scenarios.random_fields import matern
+from tests.scenarios.support import covariance
 
 DARCY = SCENARIOS["darcy"]
 
@@ -38,26 +39,11 @@ def test_bad_arguments_are_named(options):
         DARCY.generate(**{"count": 1} | options)
 
 
-class UnitNoise:
-    """Gives each unit vector in turn, so that the fields are the columns of the sampler's linear map."""
-
-    drawn, size = 0, 1
-
-    def standard_normal(self, shape):
-        noise = np.zeros(shape)
-        noise.flat[self.drawn] = 1
-        self.drawn, self.size = self.drawn + 1, noise.size
-        return noise
-
-
 @pytest.mark.parametrize("resolution", [5, 16])
 def test_the_covariance_is_matern_between_every_pair_of_points(resolution):
-    noise, columns = UnitNoise(), []
-    while noise.drawn < noise.size:
-        columns.append(matern(noise, resolution, 0.2).ravel())
     points = np.indices((resolution, resolution)).reshape(2, -1).T / resolution
     s = np.sqrt(3) * np.linalg.norm(points[:, None] - points, axis=-1) / 0.2
-    np.testing.assert_allclose(np.transpose(columns) @ columns, (1 + s) * np.exp(-s), rtol=0, atol=1e-6)
+    np.testing.assert_allclose(covariance(matern, resolution, 0.2), (1 + s) * np.exp(-s), rtol=0, atol=1e-6)
 
 
 def test_the_log_permeability_has_unit_variance_and_length_one_fifth():

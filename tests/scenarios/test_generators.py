@@ -7,7 +7,7 @@ from scipy.optimize import brentq
 from picp_fast.scenarios import SCENARIOS, flows
 from picp_fast.scenarios.burgers import cole_hopf
 from picp_fast.scenarios.random_fields import smooth
-from tests.scenarios.test_darcy import UnitNoise
+from tests.scenarios.support import covariance
 from tests.support import relative_error
 
 # What `check` gives at the default resolution: rounding, or else the error of the residual's own scheme.
@@ -37,12 +37,9 @@ def test_a_field_depends_on_its_seed_and_index_alone(name, resolution):
 
 
 def test_the_covariance_of_smooth_fields():
-    noise, columns = UnitNoise(), []
-    while noise.drawn < noise.size:
-        columns.append(smooth(noise, 6, [0.125, 0.5]).ravel())
     points = np.indices((6, 6)).reshape(2, -1).T / 5 / [0.125, 0.5]
     expected = np.exp(-np.square(points[:, None] - points).sum(-1) / 2)
-    np.testing.assert_allclose(np.transpose(columns) @ columns, expected, rtol=0, atol=1e-6)
+    np.testing.assert_allclose(covariance(smooth, 6, [0.125, 0.5]), expected, rtol=0, atol=1e-6)
 
 
 def initial(points):

@@ -6,19 +6,7 @@ from torch import nn
 
 import picp_fast as pf
 from picp_fast.files import tensors_of
-
-
-def train(model, x, y, **options):
-    defaults = {"epochs": 4, "batch_size": 5, "checkpoint_seconds": 0, "progress": False}
-    return pf.train(model, x, y, **defaults | options)
-
-
-def stop_after(last):
-    def on_epoch(epoch, _):
-        if epoch == last:
-            raise KeyboardInterrupt
-
-    return on_epoch
+from tests.training.support import one_value_changed, stop_after, train
 
 
 def fno(**changes):
@@ -70,12 +58,6 @@ def test_only_the_last_epoch_is_saved_within_the_interval(tmp_path, data):
         fno(), *data, checkpoint=path, checkpoint_seconds=1e9, on_epoch=lambda *_: saved.append(path.exists())
     )
     assert saved == [False, False, False, True]
-
-
-def one_value_changed(fields):
-    fields = fields.clone()
-    fields[-1, -1, -1, -1] *= 1.001
-    return fields
 
 
 @pytest.mark.parametrize(

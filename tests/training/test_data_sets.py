@@ -9,7 +9,7 @@ import picp_fast as pf
 from picp_fast.hashes import field_hashes
 from picp_fast.training import Transform
 from picp_fast.training import data as training_data
-from tests.training.test_checkpoint import one_value_changed, stop_after, train
+from tests.training.support import one_value_changed, stop_after, train, with_dropout
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def _streamed(monkeypatch):
 
 
 def surrogate():
-    model = nn.Sequential(nn.Conv2d(2, 4, 1), nn.Dropout(0.3), nn.Conv2d(4, 1, 1))
+    model = with_dropout()
     return pf.Surrogate(model, [pf.Log([1]), pf.Normalize()], [pf.Normalize(), pf.Normalize(per_point=True)])
 
 

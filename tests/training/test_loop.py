@@ -7,6 +7,7 @@ from torch import nn
 import picp_fast as pf
 from picp_fast.training import relative_l2
 from tests.support import relative_error
+from tests.training.support import with_dropout
 
 
 def train(model, x, y, **options):
@@ -15,10 +16,6 @@ def train(model, x, y, **options):
 
 def weights(module):
     return nn.utils.parameters_to_vector(module.parameters())
-
-
-def with_dropout():
-    return nn.Sequential(nn.Conv2d(2, 4, 1), nn.Dropout(0.3), nn.Conv2d(4, 1, 1))
 
 
 def test_relative_l2_is_per_field():
