@@ -1,8 +1,13 @@
 import math
+import multiprocessing
 
 import torch
 
 import picp_fast as pf
+
+# Each process is then a fork of one that has paid for the imports.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["torch._dynamo", "picp_fast_cli.prediction", "tests.cli.support"])
 
 
 def relative_error(actual, expected):

@@ -3,9 +3,9 @@
 import re
 import shlex
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
-import neuralop.models
 import pytest
 import torch
 import typer
@@ -43,7 +43,7 @@ def readers_own():
         **dict.fromkeys(["physics", "my_residual"], physics),
         "second": second,
         "third": third,
-        "their_model": neuralop.models.FNO((4, 4), 1, 1, hidden_channels=8),
+        "their_model": import_module("neuralop.models").FNO((4, 4), 1, 1, hidden_channels=8),
         "prediction": 0.9 * y[:120],
         "new_prediction": 0.9 * y[120:],
         "scores": y.abs(),

@@ -1,5 +1,4 @@
 import json
-import multiprocessing
 import os
 import socket
 import sys
@@ -10,10 +9,7 @@ from torch import distributed
 from typer.testing import CliRunner
 
 from picp_fast_cli import app
-
-# Each process is then a fork of one that has paid for the imports.
-CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch._dynamo", "picp_fast_cli.prediction", "tests.cli.support"])
+from tests.support import CONTEXT
 
 
 def picp(*arguments):

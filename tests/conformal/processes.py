@@ -1,6 +1,5 @@
 """Runs test functions in real processes, which are forked from one that has loaded torch."""
 
-import multiprocessing
 import os
 import pickle
 import sys
@@ -9,8 +8,7 @@ from datetime import timedelta
 import torch
 from torch import distributed
 
-CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["picp_fast"])
+from tests.support import CONTEXT
 
 
 def _member(function, rank, size, folder, arguments):

@@ -244,6 +244,7 @@ def test_cuda_graph_replays_and_marks_a_bad_coefficient():
 
 
 @pytest.mark.gpu
+@pytest.mark.xdist_group("large")
 def test_offsets_past_32_bits():
     physics, (x, u) = pf.Diffusion(pf.Channel(0)), random_fields(1, (128, 128, 128))
     k, u = x[:, :1].cuda(), u.cuda()

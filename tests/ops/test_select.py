@@ -188,6 +188,7 @@ def test_a_cuda_graph_replays_on_new_values(shape, dim):
 
 
 @pytest.mark.gpu
+@pytest.mark.xdist_group("large")
 def test_more_values_than_32_bits_can_count():
     x = torch.zeros(2**31 + 1000, device="cuda")
     x[-500:] = torch.arange(1, 501)
