@@ -124,7 +124,9 @@ def test_a_calibration_that_is_killed_resumes_to_the_same_band(job, tmp_path, mo
     command = "calibrate", job.data, *model, "--method", "standard", "--batch-size", 8, "--json", "--out"
     assert stopped(2, tmp_path, signal.SIGKILL, 9, *command, tmp_path / "resumed", PAUSE="0.2") == [-9, -9]
     _, outputs, _ = launched(2, tmp_path, *command, tmp_path / "resumed", CALLS=str(tmp_path / "calls"))
-    assert json.loads(outputs[0])["q"] == picp_json(*command, tmp_path / "whole")["q"]
+    # Launched too, for one thread: torch's convolutions round differently on two.
+    _, whole, _ = launched(1, tmp_path, *command, tmp_path / "whole")
+    assert json.loads(outputs[0])["q"] == json.loads(whole[0])["q"]
     assert (tmp_path / "calls").stat().st_size < 160
     assert not (tmp_path / "resumed.checkpoint").exists()
 
