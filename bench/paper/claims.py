@@ -58,8 +58,15 @@ def _all_six(results: Results) -> Finding:
 
 @_claim("Darcy: 1.0%; Taylor-Green: 0.31%")
 def _fluids(results: Results) -> Finding:
-    darcy, vortex = _error(results, "darcy"), _error(results, "taylor-green")
-    return f"{percent(darcy)}; {percent(vortex)}", [darcy <= 0.01, vortex <= 0.0031]
+    """The paper does not say whether it pads."""
+    plain, padded, vortex = (_error(results, name) for name in ("darcy", "darcy, padded", "taylor-green"))
+    text = f"{percent(plain)}, or {percent(padded)} with padding; {percent(vortex)}"
+    return text, [min(plain, padded) <= 0.01, vortex <= 0.0031]
+
+
+@_claim("Darcy with 1800 fields: 0.47%")
+def _more_fields(results: Results) -> Finding:
+    return percent(error := _error(results, "darcy, more fields")), [error <= 0.0047]
 
 
 @_claim("Heat and structures: 0.03 to 0.33%")

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 from bench.paper import measurements, solvers
@@ -10,6 +10,7 @@ from bench.paper.jobs import Job
 from bench.paper.measurements import Figures
 from bench.paper.methods import METHODS, Method
 from bench.paper.presets import Preset
+from bench.paper.scenarios import CONTROLS
 from picp_fast.hashes import without_addresses
 from picp_fast.scenarios import SCENARIOS
 
@@ -33,7 +34,17 @@ class Row:
 
 def errors(preset: Preset) -> Iterator[Row]:
     for scenario in preset.scenarios:
-        yield Row({"scenario": scenario}, measurements.error, preset.main_job(scenario))
+        job = preset.main_job(scenario)
+        yield Row({"scenario": scenario}, measurements.error, job)
+        for name, changes in preset.variants.items() if scenario == "darcy" else ():
+            yield Row({"scenario": f"darcy, {name}"}, measurements.error, job.changed(**changes))
+
+
+def variety(preset: Preset) -> Iterator[Row]:
+    for scenario, control in CONTROLS.items():
+        job = preset.short_job(scenario)
+        for is_control, variant in (False, job), (True, replace(job, scenario=control.name)):
+            yield Row({"scenario": scenario, "control": is_control}, measurements.error, variant)
 
 
 def coverage(preset: Preset) -> Iterator[Row]:
@@ -64,24 +75,21 @@ def coordinates(preset: Preset) -> Iterator[Row]:
     cases = [(scenario, scenario, measurements.error) for scenario in preset.without_coordinates]
     for label, scenario, measure in *cases, ("darcy, seam removed", "darcy", measurements.seamless_error):
         job = preset.short_job(scenario)
-        for given, variant in (True, job), (False, job.with_options(coordinates=False)):
+        for given, variant in (True, job), (False, job.changed(coordinates=False)):
             yield Row({"scenario": label, "coordinates": given}, measure, variant)
 
 
 def ablations(preset: Preset) -> Iterator[Row]:
-    job, settings = preset.study_job(), {field.name for field in fields(Job)}
+    job = preset.study_job()
     yield Row({"change": "none", "value": None}, measurements.error, job)
     for name, values in preset.ablations.items():
         for value in values:
-            variant = replace(job, **{name: value}) if name in settings else job.with_options(**{name: value})
-            yield Row({"change": name, "value": value}, measurements.error, variant)
+            yield Row({"change": name, "value": value}, measurements.error, job.changed(**{name: value}))
 
 
 def baselines(preset: Preset) -> Iterator[Row]:
-    job = preset.study_job()
-    yield Row({"architecture": "FNO"}, measurements.error, job)
-    for name, changes in preset.baselines.items():
-        rates = tuple(preset.learning_rates)
+    job, rates = preset.study_job(), tuple(preset.learning_rates)
+    for name, changes in {"FNO": {}, **preset.baselines}.items():
         yield Row({"architecture": name}, measurements.searched_error, replace(job, **changes), rates)
 
 
@@ -104,6 +112,7 @@ EXPERIMENTS: dict[str, Callable[[Preset], Iterator[Row]]] = {
     experiment.__name__: experiment
     for experiment in (
         errors,
+        variety,
         coverage,
         residuals,
         lambdas,

@@ -18,8 +18,8 @@ import picp_fast as pf
 from bench.paper import hardware
 from bench.paper.architectures import ARCHITECTURES
 from bench.paper.jobs import Job
+from bench.paper.scenarios import SCENARIOS
 from picp_fast.files import Format, write_atomically
-from picp_fast.scenarios import SCENARIOS
 from picp_fast.seeding import seeded
 from picp_fast.training.surrogate import normalized
 

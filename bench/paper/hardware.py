@@ -16,8 +16,9 @@ def available(device: torch.device | str) -> torch.device:
 
 
 def describe(device: torch.device) -> dict[str, str | int]:
+    name, vectors = torch.cpu.get_capabilities()["cpu_name"], torch.backends.cpu.get_cpu_capability()
     return {
-        "processor": torch.cpu.get_capabilities()["cpu_name"],
+        "processor": f"{name}, {vectors}",  # a virtual machine's name hides the generation
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         "threads": torch.get_num_threads(),
         "system": platform.platform(),

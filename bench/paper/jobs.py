@@ -35,5 +35,7 @@ class Job:
     def held_out(self) -> int:
         return self.test_fields + self.calibration_fields
 
-    def with_options(self, **options: Any) -> Self:
-        return replace(self, options={**self.options, **options})
+    def changed(self, **changes: Any) -> Self:
+        """A name that is no field of a job is an option of its architecture."""
+        own = {name: changes.pop(name) for name in changes.keys() & vars(self).keys()}
+        return replace(self, **{"options": {**self.options, **changes}} | own)

@@ -19,7 +19,7 @@ from picp_fast.training import relative_l2
 Figures: TypeAlias = dict[str, Any]
 
 _METRICS = "coverage", "interior_coverage", "mean_width", "width_cv", "interval_score"
-_TRIAL_SHARE = 5  # a learning rate is tried for a fifth of the epochs
+_TRIAL_SHARE = 10  # a learning rate is tried for a tenth of the epochs
 
 
 def error(folder: Folder, job: Job) -> Figures:

@@ -31,9 +31,10 @@ def quantiles(folder: Folder, job: Job, passes: int) -> Outputs:
 
 
 def dropout(folder: Folder, job: Job, passes: int) -> Outputs:
-    job = job.with_options(dropout=0.1)
+    """Centred on the mean of the passes: with its dropout off, the model's error is several times theirs."""
+    job = job.changed(dropout=0.1)
     sampled = folder.outputs(job, f"dropout-{passes}", lambda model: _gaussian(pf.MCDropout(model, passes)))
-    return Outputs([job], folder.predictions(job), (sampled[:, 0], sampled[:, 1]))
+    return Outputs([job], sampled[:, 0], (sampled[:, 0], sampled[:, 1]))
 
 
 def ensemble(folder: Folder, job: Job, passes: int) -> Outputs:

@@ -22,12 +22,13 @@ class Preset:
     study: Changes  # on top of both, for the Darcy model that ablations and baselines start from
     ablations: Mapping[str, Sequence[Any]]  # values to try, for a field of the job or an option of the FNO
     baselines: Mapping[str, Changes]
-    learning_rates: Sequence[float] = (1e-3, 3e-3, 1e-2)  # to try for each baseline
+    learning_rates: Sequence[float] = (3e-4, 1e-3, 3e-3, 1e-2)  # to try for each baseline
     splits: Mapping[int, int] = field(default_factory=lambda: {1: 100, 2: 100, 3: 100})  # by dimensions
     dropout_passes: int = 30
     scenarios: Sequence[str] = (*SIX, "burgers-smooth", "burgers-shock", "vorticity")
     compared: Sequence[str] = PLANAR  # where all methods are compared
     without_coordinates: Sequence[str] = (*PLANAR, "heat3d")
+    variants: Mapping[str, Changes] = field(default_factory=dict)  # of Darcy's own model
 
     def main_job(self, scenario: str) -> Job:
         if scenario not in SCENARIOS:
@@ -52,10 +53,11 @@ def _fno(modes: int, width: int, layers: int = 4) -> Changes:
 
 
 def _baselines(width: int, basis: int, steps: int, mesh: int, epochs: Sequence[int]) -> dict[str, Changes]:
-    """Small batches, because on these budgets the number of steps limits the error."""
+    """Both CNNs see across 64 points. Batches are small, since the number of steps limits the error."""
     cnn = {"architecture": "cnn", "batch_size": 5}
     baselines: dict[str, Changes] = {
-        "CNN": cnn | {"options": {"width": width, "dilations": [1] * 8}},
+        "FNO": {},
+        "CNN": cnn | {"options": {"width": width, "dilations": [1] * 16}},
         "CNN, dilated": cnn | {"options": {"width": width, "dilations": [1, 2, 4, 8, 4, 2, 1]}},
         "DeepONet": {"architecture": "deeponet", "options": {"width": 2 * width, "basis": basis}},
         "MeshGraphNet": {
@@ -81,7 +83,8 @@ FULL = Preset(
         "padding": (8,),
         "weight_decay": (0.0,),
     },
-    baselines=_baselines(width=64, basis=256, steps=15, mesh=32, epochs=[300] * 4),
+    baselines=_baselines(width=64, basis=256, steps=15, mesh=32, epochs=[300] * 5),
+    variants={"padded": {"padding": 8}, "more fields": {"training_fields": 1800}},
 )
 _SHORT = {"epochs": 12, "learning_rate": 5e-3}
 TWO_CORES = replace(
@@ -89,15 +92,16 @@ TWO_CORES = replace(
     name="two-cores",
     main={
         **FULL.main,
-        "3d": {**_fno(6, 20), "epochs": 30, "batch_size": 5, "learning_rate": 3e-3},
-        "heat3d": {"training_fields": 2000},  # it overfits 1000
-        "cantilever3d": {"weight_decay": 0.0},  # it underfits
+        "3d": {**_fno(6, 20), "batch_size": 5, "learning_rate": 3e-3},
+        "heat3d": {"epochs": 45, "training_fields": 2000},  # it overfits 1000
+        "cantilever3d": {"epochs": 70, "weight_decay": 0.0},  # it underfits
         "vorticity": _SHORT,
     },
     short={"all": _SHORT, "3d": {"resolution": 16, "training_fields": 1000}},
     study={},
     ablations={**FULL.ablations, "training_fields": (250, 500, 2000)},
-    baselines=_baselines(width=16, basis=128, steps=15, mesh=32, epochs=[12, 12, 50, 5]),
+    baselines=_baselines(width=16, basis=128, steps=15, mesh=32, epochs=[30, 20, 30, 150, 30]),
+    variants={**FULL.variants, "more fields": {**_SHORT, "training_fields": 1800, "epochs": 50}},
     splits={1: 100, 2: 40, 3: 20},
 )
 _FEW = {"training_fields": 20, "calibration_fields": 100, "test_fields": 100}
@@ -110,7 +114,8 @@ SMOKE = Preset(
     short={},
     study={},
     ablations={"modes": (2,), "width": (4,), "layers": (1,), "training_fields": (40,)},
-    baselines=_baselines(width=4, basis=8, steps=2, mesh=8, epochs=[1] * 4),
+    baselines=_baselines(width=4, basis=8, steps=2, mesh=8, epochs=[1] * 5),
+    variants={"padded": {"padding": 2}},
     learning_rates=(1e-3, 1e-2),
     splits={1: 2, 2: 2, 3: 2},
     dropout_passes=3,

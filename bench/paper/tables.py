@@ -25,10 +25,14 @@ def percent(share: float | None) -> str:
 
 
 def setting(model: Figures) -> str:
-    options = ", ".join(f"{name} {value}" for name, value in model["options"].items())
+    options = ", ".join(f"{name} {_brief(value)}" for name, value in model["options"].items())
     schedule = "{training_fields} fields, {epochs} epochs, batch {batch_size}, rate {learning_rate:g}"
     decay = "" if model["weight_decay"] == Job.weight_decay else f", weight decay {model['weight_decay']:g}"
     return f"grid {model['resolution']}; {options}; {schedule.format(**model)}{decay}"
+
+
+def _brief(value: Any) -> Any:
+    return f"[{value[0]}] × {len(value)}" if isinstance(value, list) and len(set(value)) == 1 else value
 
 
 def relative_width(row: Figures, standard: list[Figures]) -> str:
@@ -37,6 +41,22 @@ def relative_width(row: Figures, standard: list[Figures]) -> str:
 
 def _minutes(results: Results, names: Iterable[str]) -> str:
     return f"{sum(results.models[name]['cpu_seconds'] for name in names) / 60:.1f}"
+
+
+def _machine(measured: Figures) -> tuple[Any, ...]:
+    return tuple(measured["hardware"][key] for key in ("processor", "device", "threads", "torch"))
+
+
+def _machines(results: Results) -> dict[tuple[Any, ...], str]:
+    """A letter for each that trained a model or timed a row."""
+    machines = dict.fromkeys(map(_machine, [*results.models.values(), *results.rows("timings")]))
+    return {machine: chr(ord("A") + index) for index, machine in enumerate(machines)}
+
+
+def _where(results: Results, measured: Figures) -> str:
+    """Follows a time, which compares only with others of the same machine."""
+    letters = _machines(results)
+    return f" on {letters[_machine(measured)]}" if len(letters) > 1 else ""
 
 
 def _coverage(row: Figures) -> str:
@@ -48,7 +68,16 @@ def errors(results: Results) -> Lines:
     for row in results.rows("errors"):
         model = results.model(row)
         test = f"**{percent(row['error'])}** ± {100 * row['error_se']:.2g}"
-        yield row["scenario"], setting(model), percent(model["loss"]), test, _minutes(results, row["models"])
+        minutes = _minutes(results, row["models"]) + _where(results, model)
+        yield row["scenario"], setting(model), percent(model["loss"]), test, minutes
+
+
+def variety(results: Results) -> Lines:
+    yield "scenario", "setting", "random fields", "three numbers"
+    for row in results.rows("variety", control=False):
+        for control in results.rows("variety", scenario=row["scenario"], control=True):
+            both = percent(row["error"]), percent(control["error"])
+            yield row["scenario"], setting(results.model(row)), *both
 
 
 def coverage(results: Results) -> Lines:
@@ -106,7 +135,7 @@ def method_widths(results: Results) -> Lines:
 
 
 def method_models(results: Results) -> Lines:
-    yield "scenario", "setting", "error", "with dropout", "of the ensemble", "of the CQR median"
+    yield "scenario", "setting", "error", "of the dropout mean", "of the ensemble", "of the CQR median"
     for row in results.rows("methods", method="standard"):
         others = [
             "".join(
@@ -131,7 +160,12 @@ def ablations(results: Results) -> Lines:
         model = results.model(row)
         change = f"none: {setting(model)}" if row["change"] == "none" else f"{row['change']} {row['value']}"
         both = percent(model["loss"]), percent(row["error"])
-        yield change, f"{row['parameters']:,}", *both, _minutes(results, row["models"])
+        yield (
+            change,
+            f"{row['parameters']:,}",
+            *both,
+            _minutes(results, row["models"]) + _where(results, model),
+        )
 
 
 def baselines(results: Results) -> Lines:
@@ -140,8 +174,8 @@ def baselines(results: Results) -> Lines:
     for row in results.rows("baselines"):
         model, ratio = results.model(row), figure(row["error"] / fno[0]["error"]) if fno else ""
         minutes = f"{_minutes(results, row['models'][:1])} + {_minutes(results, row['models'][1:])}"
-        both = percent(model["loss"]), percent(row["error"])
-        yield row["architecture"], setting(model), f"{row['parameters']:,}", *both, ratio, minutes
+        measured = percent(model["loss"]), percent(row["error"]), ratio, minutes + _where(results, model)
+        yield row["architecture"], setting(model), f"{row['parameters']:,}", *measured
 
 
 def burgers(results: Results) -> Lines:
@@ -171,17 +205,14 @@ def timings(results: Results) -> Lines:
         )
         even = figure(float(f"{cost / saved:.2g}")) if saved > 0 else "never"
         solver = row.get("cycles", ""), percent(row.get("multigrid_error")), multigrid
-        yield row["scenario"], percent(row["error"]), ours, *solver, generator, even
+        yield row["scenario"], percent(row["error"]), ours + _where(results, row), *solver, generator, even
 
 
 def hardware(results: Results) -> Lines:
-    yield "preset", "processor", "device", "threads", "torch", "models", "CPU minutes of training"
-    groups: dict[tuple[Any, ...], list[str]] = {}
-    for name, model in results.models.items():
-        machine = tuple(model["hardware"][key] for key in ("processor", "device", "threads", "torch"))
-        groups.setdefault(machine, []).append(name)
-    for machine, names in groups.items():
-        yield results.preset, *machine, len(names), _minutes(results, names)
+    yield "preset", "machine", "processor", "device", "threads", "torch", "models", "CPU minutes of training"
+    for machine, letter in _machines(results).items():
+        names = [name for name, model in results.models.items() if _machine(model) == machine]
+        yield results.preset, letter, *machine, len(names), _minutes(results, names)
 
 
 TABLES: dict[str, Callable[[Results], Lines]] = {
@@ -189,6 +220,7 @@ TABLES: dict[str, Callable[[Results], Lines]] = {
     for table in (
         hardware,
         errors,
+        variety,
         coverage,
         method_models,
         method_coverage,

@@ -7,7 +7,7 @@ from PIL import Image
 from bench.paper import Results
 from bench.paper.claims import claims
 from bench.paper.publish import PAGE, PUBLISHED, filled
-from bench.paper.tables import markdown
+from bench.paper.tables import errors, markdown
 
 TEXT, RESULTS = PAGE.read_text(encoding="utf-8"), Results.load(PUBLISHED)
 
@@ -33,6 +33,15 @@ def test_the_page_s_figures_are_those_of_the_results():
 @pytest.mark.parametrize(("error", "verdict"), [(0.003, "yes"), (0.009, "in part"), (0.0101, "no")])
 def test_a_verdict_follows_the_figures(error, verdict):
     assert next(line[2] for line in claims(with_error(error)) if line[0].startswith("Darcy: 1.0%")) == verdict
+
+
+def test_a_time_names_its_machine_where_there_are_several():
+    row = RESULTS.row("errors")
+    model = RESULTS.model(row) | {"cpu_seconds": 90}
+    other = model | {"hardware": model["hardware"] | {"threads": 64}}
+    for models, cell in ({"it": model}, "1.5"), ({"other": other, "it": model}, "1.5 on B"):
+        _, line = errors(Results("mine", {"errors": [row | {"models": ["it"]}]}, models))
+        assert line[-1] == cell
 
 
 def test_a_name_stays_in_its_cell():

@@ -26,7 +26,7 @@ def test_the_full_preset_goes_on_from_two_cores():
     small, full = (
         {row.key for row in titled_rows(PRESETS[n], "^errors").values()} for n in ("two-cores", "full")
     )
-    assert len(small & full) == 6  # all but the 3D scenarios and the vorticity
+    assert len(small & full) == 7  # all but 3D, the vorticity, and Darcy with more fields
 
 
 def test_a_worker_passes_a_locked_model_and_comes_back(tmp_path):
@@ -39,7 +39,7 @@ def test_a_worker_passes_a_locked_model_and_comes_back(tmp_path):
     lock = FileLock(tmp_path / "models" / SMOKE.main_job("darcy").name / "lock")
     with ThreadPoolExecutor() as pool:
         with lock:
-            worker = pool.submit(run, SMOKE, tmp_path, "^errors: (darcy|heat2d)", log=log)
+            worker = pool.submit(run, SMOKE, tmp_path, "^errors: (darcy|heat2d)$", log=log)
             assert passed.wait(30)
             assert finished == ["errors: heat2d"]
         worker.result(30)

@@ -6,7 +6,9 @@ import torch
 import picp_fast as pf
 from bench.paper import PRESETS
 from bench.paper.folder import Folder
+from bench.paper.methods import dropout
 from bench.paper.runner import titled_rows
+from bench.paper.scenarios import CONTROLS
 from picp_fast.scenarios import SCENARIOS
 
 SMOKE = PRESETS["smoke"]
@@ -65,6 +67,22 @@ def test_cached_outputs_give_what_the_live_models_give(smoke, smoke_folder):
     ):
         for name in "coverage", "mean_width", "width_cv", "interval_score":
             assert row[name] == pytest.approx(fmean(getattr(metrics, name) for metrics in live), rel=1e-3)
+
+
+@pytest.mark.parametrize("control", CONTROLS.values(), ids=CONTROLS)
+def test_a_control_s_inputs_are_three_numbers(control):
+    x, y = control.generate(12, resolution=9)
+    assert control.physics.check(x, y) < 1e-6
+    x[:, 0].log_()
+    assert torch.linalg.matrix_rank((x - x[0]).flatten(1), rtol=1e-6) == 3
+
+
+def test_dropout_s_bands_are_centred_on_the_mean_of_its_passes(smoke, smoke_folder):
+    job, folder = SMOKE.short_job("darcy"), Folder(smoke_folder, torch.device("cpu"))
+    (trained,), center, _ = dropout(folder, job, SMOKE.dropout_passes)
+    model, (x, _) = folder.model(trained), folder.held_out(job)
+    torch.testing.assert_close(center, pf.MCDropout(model, SMOKE.dropout_passes)(x))
+    assert not torch.allclose(center, model(x), atol=1e-4)
 
 
 def test_a_baseline_takes_its_best_trial_s_rate(smoke):
