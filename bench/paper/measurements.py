@@ -1,9 +1,9 @@
 """The figures of one row of a table. Each function takes the folder first, and names its models."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from statistics import fmean, stdev
+from statistics import fmean, median_low, stdev
 from typing import Any, TypeAlias
 
 import torch
@@ -20,6 +20,7 @@ Figures: TypeAlias = dict[str, Any]
 
 _METRICS = "coverage", "interior_coverage", "mean_width", "width_cv", "interval_score"
 _TRIAL_SHARE = 10  # a learning rate is tried for a tenth of the epochs
+_TIE = 1.01  # trials whose errors are within this factor say nothing about their rates
 
 
 def error(folder: Folder, job: Job) -> Figures:
@@ -45,8 +46,13 @@ def searched_error(folder: Folder, job: Job, learning_rates: Sequence[float]) ->
     if not trials:
         raise FloatingPointError(f"{job.name} diverged at each of the learning rates {learning_rates}")
     by_rate = {trial.learning_rate: score for trial, score in zip(trials, scores, strict=True)}
-    figures = error(folder, replace(job, learning_rate=min(by_rate, key=by_rate.__getitem__)))
+    figures = error(folder, replace(job, learning_rate=best_rate(by_rate)))
     return figures | {"models": figures["models"] + [t.name for t in trials], "trials": list(by_rate.items())}
+
+
+def best_rate(errors: Mapping[float, float]) -> float:
+    """The middle one of those that tie: trials that end on one plateau would choose an extreme by chance."""
+    return median_low(rate for rate, error in errors.items() if error <= _TIE * min(errors.values()))
 
 
 @torch.no_grad()

@@ -6,6 +6,7 @@ import torch
 import picp_fast as pf
 from bench.paper import PRESETS
 from bench.paper.folder import Folder
+from bench.paper.measurements import best_rate
 from bench.paper.methods import dropout
 from bench.paper.runner import titled_rows
 from bench.paper.scenarios import CONTROLS
@@ -87,7 +88,14 @@ def test_dropout_s_bands_are_centred_on_the_mean_of_its_passes(smoke, smoke_fold
 
 def test_a_baseline_takes_its_best_trial_s_rate(smoke):
     for row in smoke.rows("baselines")[1:]:
-        assert smoke.model(row)["learning_rate"] == min(row["trials"], key=lambda trial: trial[1])[0]
+        assert smoke.model(row)["learning_rate"] == best_rate(dict(row["trials"]))
+
+
+@pytest.mark.parametrize(
+    ("errors", "rate"), [((0.157, 0.091, 0.046, 0.029), 1e-2), ((0.1852, 0.1848, 0.18453, 0.1845), 1e-3)]
+)
+def test_trials_that_tie_choose_their_middle_rate(errors, rate):
+    assert best_rate(dict(zip((3e-4, 1e-3, 3e-3, 1e-2), errors, strict=True))) == rate
 
 
 def test_multigrid_is_timed_at_the_surrogate_s_error(smoke):
