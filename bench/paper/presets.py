@@ -53,7 +53,7 @@ def _fno(modes: int, width: int, layers: int = 4) -> Changes:
 
 
 def _baselines(width: int, basis: int, steps: int, mesh: int, epochs: Sequence[int]) -> dict[str, Changes]:
-    """Both CNNs see 64 points across. Batches are small, since the number of steps limits the error."""
+    """Both CNNs see 65 points or more. Batches are small, since the number of steps limits the error."""
     cnn = {"architecture": "cnn", "batch_size": 5}
     baselines: dict[str, Changes] = {
         "FNO": {},
