@@ -87,10 +87,10 @@ def residual(folder: Folder, job: Job) -> Figures:
 
 def bands(folder: Folder, job: Job, method: Method, splits: int, passes: int) -> Figures:
     """Means over random splits of the held-out fields into calibration and test. All methods get the same."""
-    jobs, prediction, gaussian = method.source(folder, job, passes)
+    jobs, prediction, width = method.source(folder, job, passes)
     x, y = folder.held_out(job)
-    if gaussian is not None:
-        x = torch.cat([x, gaussian[1]], 1)
+    if width is not None:
+        x = torch.cat([x, width], 1)
     generator, results = torch.Generator().manual_seed(job.data_seed), []
     for _ in range(splits):
         new, old = torch.randperm(len(y), generator=generator).split(
@@ -101,8 +101,8 @@ def bands(folder: Folder, job: Job, method: Method, splits: int, passes: int) ->
             predictor.calibrate(x[old], y[old], prediction=prediction[old])
             metrics = predictor.evaluate(x[new], y[new], prediction=prediction[new])
             results.append({name: getattr(metrics, name) for name in _METRICS})
-        elif gaussian is not None:
-            results.append(_uncalibrated(gaussian[0][new], gaussian[1][new], y[new]))
+        elif width is not None:
+            results.append(_uncalibrated(prediction[new], width[new], y[new]))
         else:
             raise ValueError(f"{method} has no σ, so it must be calibrated")
     center = prediction.chunk(3, 1)[1] if jobs[0].quantiles else prediction

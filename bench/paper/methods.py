@@ -19,7 +19,7 @@ class Outputs(NamedTuple):
 
     jobs: list[Job]
     prediction: Tensor
-    gaussian: tuple[Tensor, Tensor] | None = None  # the centre and the width of the band mean ± z σ
+    width: Tensor | None = None  # of the band prediction ± z σ
 
 
 def single(folder: Folder, job: Job, passes: int) -> Outputs:
@@ -31,17 +31,17 @@ def quantiles(folder: Folder, job: Job, passes: int) -> Outputs:
 
 
 def dropout(folder: Folder, job: Job, passes: int) -> Outputs:
-    """Centred on the mean of the passes: with its dropout off, the model's error is several times theirs."""
+    """Centred on the mean of the passes: with its dropout off, the model's error is well above theirs."""
     job = job.changed(dropout=0.1)
     sampled = folder.outputs(job, f"dropout-{passes}", lambda model: _gaussian(pf.MCDropout(model, passes)))
-    return Outputs([job], sampled[:, 0], (sampled[:, 0], sampled[:, 1]))
+    return Outputs([job], *sampled.unbind(1))
 
 
 def ensemble(folder: Folder, job: Job, passes: int) -> Outputs:
     jobs = [replace(job, seed=job.seed + member) for member in range(3)]
     others = [folder.model(other) for other in jobs[1:]]
     sampled = folder.outputs(job, "ensemble", lambda model: _gaussian(pf.Ensemble([model, *others])))
-    return Outputs(jobs, sampled[:, 0], (sampled[:, 0], sampled[:, 1]))
+    return Outputs(jobs, *sampled.unbind(1))
 
 
 def _gaussian(sampler: pf.Ensemble | pf.MCDropout) -> Callable[[Tensor], Tensor]:

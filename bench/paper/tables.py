@@ -59,6 +59,10 @@ def _where(results: Results, measured: Figures) -> str:
     return f" on {letters[_machine(measured)]}" if len(letters) > 1 else ""
 
 
+def _cost(results: Results, row: Figures) -> str:
+    return _minutes(results, row["models"]) + _where(results, results.model(row))
+
+
 def _coverage(row: Figures) -> str:
     return f"{100 * row['coverage']:.1f} ± {100 * row['coverage_sd'] / row['splits'] ** 0.5:.1f}"
 
@@ -68,8 +72,7 @@ def errors(results: Results) -> Lines:
     for row in results.rows("errors"):
         model = results.model(row)
         test = f"**{percent(row['error'])}** ± {100 * row['error_se']:.2g}"
-        minutes = _minutes(results, row["models"]) + _where(results, model)
-        yield row["scenario"], setting(model), percent(model["loss"]), test, minutes
+        yield row["scenario"], setting(model), percent(model["loss"]), test, _cost(results, row)
 
 
 def variety(results: Results) -> Lines:
@@ -160,12 +163,7 @@ def ablations(results: Results) -> Lines:
         model = results.model(row)
         change = f"none: {setting(model)}" if row["change"] == "none" else f"{row['change']} {row['value']}"
         both = percent(model["loss"]), percent(row["error"])
-        yield (
-            change,
-            f"{row['parameters']:,}",
-            *both,
-            _minutes(results, row["models"]) + _where(results, model),
-        )
+        yield change, f"{row['parameters']:,}", *both, _cost(results, row)
 
 
 def baselines(results: Results) -> Lines:

@@ -87,7 +87,7 @@ def test_dropout_s_bands_are_centred_on_the_mean_of_its_passes(smoke, smoke_fold
 
 
 def test_a_baseline_takes_its_best_trial_s_rate(smoke):
-    for row in smoke.rows("baselines")[1:]:
+    for row in smoke.rows("baselines"):
         assert smoke.model(row)["learning_rate"] == best_rate(dict(row["trials"]))
 
 
