@@ -11,7 +11,7 @@ import typer
 
 from bench.suites import all_cases, checked_runs
 from bench.timing import measure_hardware, race
-from picp_fast.files import write_atomically
+from picp_fast._utils.files import write_atomically
 from picp_fast.ops.native import current_instruction_set
 
 

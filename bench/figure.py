@@ -7,7 +7,7 @@ from pathlib import Path
 import typer
 from matplotlib.figure import Figure
 
-from picp_fast.files import replacing
+from picp_fast._utils.files import replacing
 
 WORKS = {
     "layer forward": "spectral layer, forward",

@@ -1,4 +1,4 @@
-// Multigrid's V-cycle on one field, in float. picp_fast/ops/steady/multigrid.py is its specification.
+// Multigrid's V-cycle on one field, in float. picp_fast/physics/solvers/multigrid.py is its specification.
 #pragma once
 
 #include "banded.h"
@@ -11,7 +11,7 @@ using namespace steady;
 // A matrix along each axis. One of no rows leaves its axis as it is.
 using Separable = std::array<banded::Matrix, 3>;
 
-// What a grid's shape decides, planned once by picp_fast/ops/steady/cpu.py.
+// What a grid's shape decides, planned once by picp_fast/physics/solvers/cpu.py.
 struct Grid {
   Shape points;
   std::array<double, 3> spacing;

@@ -9,7 +9,7 @@
 
 namespace picp::multigrid {
 
-// As picp_fast/ops/steady/multigrid.py describes them.
+// As picp_fast/physics/solvers/multigrid.py describes them.
 struct Goal {
   Index cycles;
   double tolerance;

@@ -1,4 +1,4 @@
-// A steady equation with all its walls. This mirrors picp_fast/ops/steady/system.py, which gives the meaning of each
+// A steady equation with all its walls. This mirrors picp_fast/physics/solvers/system.py, which gives the meaning of each
 // name. A kernel takes the interior, and the walls that it does not know are then added on their layers.
 #pragma once
 

@@ -3,8 +3,11 @@
 from picp_fast import ops
 from picp_fast.adapters import accelerate, acceleration_report
 from picp_fast.conformal import (
+    CQR,
+    PICP,
     AdaptivePredictor,
     Auto,
+    Band,
     Calibrator,
     ConformalPredictor,
     Ensemble,
@@ -34,10 +37,15 @@ from picp_fast.physics import (
 )
 from picp_fast.training import ChannelsLast, Log, Normalize, Surrogate, train
 
+__version__ = "0.1.0"
+
 __all__ = [
+    "CQR",
     "FNO",
+    "PICP",
     "AdaptivePredictor",
     "Auto",
+    "Band",
     "Burgers",
     "Calibrator",
     "Channel",

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 import picp_fast as pf
+from picp_fast._utils.hashes import sample_hashes
 from picp_fast.conformal import FieldError
 from picp_fast.conformal.storage import FORMAT
-from picp_fast.hashes import field_hashes
 from picp_fast.io.models import Model
 from picp_fast.io.physics import read_physics
 from picp_fast_cli.job import Job, check_output, checkpoint_beside
@@ -108,6 +108,6 @@ class _Watched(Dataset[tuple[Tensor, ...]]):
     def __getitems__(self, indices: Sequence[int]) -> list[tuple[Tensor, ...]]:
         items = self.data.__getitems__(indices)
         for index, (_, y) in zip(indices, items, strict=True):
-            if self.seen and int(field_hashes(y[None])) in self.seen:
+            if self.seen and int(sample_hashes(y[None])) in self.seen:
                 self.on_seen(index)
         return items

@@ -14,11 +14,11 @@ import typer
 from torch import nn
 
 from picp_fast import FNO, FieldFiles, Surrogate
+from picp_fast._utils.files import for_json, writing
+from picp_fast._utils.progress import progress_bar
 from picp_fast.conformal import FieldError
-from picp_fast.files import for_json, writing
 from picp_fast.io.exported import Exported
 from picp_fast.io.models import Model, load_model
-from picp_fast.progress import progress_bar
 from picp_fast_cli.machine import choose_device
 from picp_fast_cli.options import Source
 from picp_fast_cli.processes import joined

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor, distributed
 
 import picp_fast as pf
-from picp_fast.checks import refuse_non_finite
+from picp_fast._utils.checks import refuse_non_finite
 from picp_fast.conformal import FieldError
 from picp_fast.conformal.modules import inference
 from picp_fast.conformal.reading.batch import fields_at_once

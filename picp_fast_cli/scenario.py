@@ -9,8 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from picp_fast import experiment
-from picp_fast.scenarios import SCENARIOS
+from picp_fast.scenarios import SCENARIOS, experiment
 from picp_fast_cli.machine import choose_device
 
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 import picp_fast as pf
+from picp_fast._utils.seeding import seeded
 from picp_fast.io.exported import Exported
-from picp_fast.seeding import seeded
 from picp_fast.training.checkpoint import stored_losses
 from picp_fast.training.surrogate import FORMAT, normalized
 from picp_fast_cli.job import Job, check_output, checkpoint_beside

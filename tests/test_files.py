@@ -4,8 +4,8 @@ import os
 import pytest
 import torch
 
-from picp_fast.files import Format, write_atomically
-from picp_fast.hashes import fingerprint
+from picp_fast._utils.files import Format, write_atomically
+from picp_fast._utils.hashes import fingerprint
 
 FORMAT = Format("sample", version=2)
 

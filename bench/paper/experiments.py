@@ -11,7 +11,7 @@ from bench.paper.measurements import Figures
 from bench.paper.methods import METHODS, Method
 from bench.paper.presets import Preset
 from bench.paper.scenarios import CONTROLS
-from picp_fast.hashes import without_addresses
+from picp_fast._utils.hashes import without_addresses
 from picp_fast.scenarios import SCENARIOS
 
 HEADLINE_METHODS = "standard", "auto", "auto, corrected"

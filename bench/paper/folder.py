@@ -19,8 +19,8 @@ from bench.paper import hardware
 from bench.paper.architectures import ARCHITECTURES
 from bench.paper.jobs import Job
 from bench.paper.scenarios import SCENARIOS
-from picp_fast.files import Format, write_atomically
-from picp_fast.seeding import seeded
+from picp_fast._utils.files import Format, write_atomically
+from picp_fast._utils.seeding import seeded
 from picp_fast.training.surrogate import normalized
 
 FIELDS = Format("picp_fast paper fields", version=1)

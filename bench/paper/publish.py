@@ -8,7 +8,7 @@ import typer
 from bench.paper.report import ALL_TABLES, draw
 from bench.paper.results import Results
 from bench.paper.tables import markdown
-from picp_fast.files import write_atomically
+from picp_fast._utils.files import write_atomically
 
 PAGE = Path(__file__).parents[2] / "docs" / "paper.md"
 PUBLISHED = Path(__file__).with_name("results.json")

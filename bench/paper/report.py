@@ -9,7 +9,7 @@ from bench.paper.claims import claims
 from bench.paper.figures import FIGURES
 from bench.paper.results import Results
 from bench.paper.tables import TABLES, markdown
-from picp_fast.files import write_atomically
+from picp_fast._utils.files import write_atomically
 
 ALL_TABLES = {"claims": claims} | TABLES
 

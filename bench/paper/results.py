@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from bench.paper.measurements import Figures
-from picp_fast.files import write_atomically
+from picp_fast._utils.files import write_atomically
 
 VERSION = 1
 

@@ -17,7 +17,7 @@ from bench.paper.folder import Folder
 from bench.paper.measurements import Figures
 from bench.paper.presets import Preset
 from bench.paper.results import VERSION, Results
-from picp_fast.files import for_json, write_atomically
+from picp_fast._utils.files import for_json, write_atomically
 
 _PAUSE_SECONDS = 0.2  # after meeting another worker's lock
 

@@ -1,4 +1,4 @@
-// A steady equation as picp_fast/ops/steady/cpu.py passes it.
+// A steady equation as picp_fast/physics/solvers/cpu.py passes it.
 #pragma once
 
 #include <nanobind/stl/string_view.h>

@@ -1,6 +1,6 @@
 """Error bands with a finite-sample guarantee: centre ± q · scale."""
 
-from picp_fast.checks import FieldError
+from picp_fast._utils.checks import FieldError
 from picp_fast.conformal.adaptive import AdaptivePredictor
 from picp_fast.conformal.band import Band
 from picp_fast.conformal.calibrator import Calibrator

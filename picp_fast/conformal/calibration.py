@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from picp_fast.checks import refuse_fields
+from picp_fast._utils.checks import refuse_samples
 from picp_fast.conformal.band import Outline
 from picp_fast.conformal.evidence import Evidence, Observed, centered
 from picp_fast.conformal.guarantees import Fraction, Guarantee, Marginal, Simultaneous
@@ -59,7 +59,7 @@ class Form:
         prediction, scale = evidence.prediction, self.scale(evidence)
         if not isinstance(self.scale, Blend) and scale.numel() and not scale.min() > 0:  # ours have a floor
             problem = "has a scale that is NaN or not positive"
-            refuse_fields(~(scale > 0).expand_as(prediction), evidence.indices, problem)
+            refuse_samples(~(scale > 0).expand_as(prediction), evidence.indices, problem)
         low = high = center = centered(prediction, evidence, self.beta)
         if self.between_quantiles:
             assert evidence.quantiles is not None
@@ -73,7 +73,7 @@ class Form:
         if values is None:
             values = self.outline(evidence).scores(truth)
         if math.isnan(values.sum()):
-            refuse_fields(values.isnan(), evidence.indices, "has a NaN score: check its residual")
+            refuse_samples(values.isnan(), evidence.indices, "has a NaN score: check its residual")
         return Scores(filled(values, mask, 0), mask)
 
 

@@ -9,7 +9,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from picp_fast.checks import refuse_fields
+from picp_fast._utils.checks import refuse_samples
+from picp_fast._utils.files import PathLike
+from picp_fast._utils.group import Group
 from picp_fast.conformal.calibration import Scores
 from picp_fast.conformal.guarantees import BUILT_IN, Guarantee, Pointwise, as_guarantee, checked_scores
 from picp_fast.conformal.masks import refuse_empty_masks
@@ -18,8 +20,6 @@ from picp_fast.conformal.streaming.counting import Target
 from picp_fast.conformal.streaming.ledger import Ledger
 from picp_fast.conformal.streaming.table import MEMORY_LIMIT, Columns, Space, Table
 from picp_fast.conformal.streaming.tally import Tally, kept_of, require_one_grid
-from picp_fast.files import PathLike
-from picp_fast.group import Group
 
 PerField = Tensor | Sequence[float] | None
 
@@ -111,7 +111,7 @@ class Calibrator:
             refuse_empty_masks(mask, names)
         wide = values.detach().to(torch.promote_types(values.dtype, torch.float32))
         if math.isnan(wide.sum()):
-            refuse_fields(wide.isnan(), names, "has a NaN score")
+            refuse_samples(wide.isnan(), names, "has a NaN score")
         columns: Columns = kept_of(Scores(wide, mask), self.guarantee, None)
         if isinstance(self.guarantee, Pointwise) and seen:
             require_one_grid({self._table.segments[0].layout["scores"][1], tuple(values.shape[1:])})
@@ -120,7 +120,7 @@ class Calibrator:
                 raise ValueError(f"weights need a built-in guarantee, got {type(self.guarantee).__name__}")
             weights = columns["weights"] = _per_field("weights", weights, len(values), torch.float64)
             problem = "has a weight that is negative, infinite or NaN"
-            refuse_fields(~(weights.isfinite() & (weights >= 0)), names, problem)
+            refuse_samples(~(weights.isfinite() & (weights >= 0)), names, problem)
         self._table.append(columns if ids is None else columns | {"ids": ids})
         self._device = values.device
         self._dtypes.add(values.dtype)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from picp_fast.checks import refuse_fields, refuse_non_finite
+from picp_fast._utils.checks import refuse_non_finite, refuse_samples
 from picp_fast.conformal.arithmetic import absolute, field_mean, output_like, per_channel
 from picp_fast.conformal.masks import checked_mask
 
@@ -97,7 +97,7 @@ class Evidence:
             return sigma
         refuse_non_finite(sigma, self.indices, "σ")
         if lowest < 0:
-            refuse_fields(sigma < 0, self.indices, "has a negative σ")
+            refuse_samples(sigma < 0, self.indices, "has a negative σ")
         return torch.maximum(sigma, floors, out=output_like(sigma))
 
     @property

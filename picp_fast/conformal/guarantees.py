@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from picp_fast.checks import refuse_fields
+from picp_fast._utils.checks import refuse_samples
+from picp_fast._utils.group import Group
 from picp_fast.conformal.masks import checked_mask, count_points, filled, refuse_empty_masks
 from picp_fast.conformal.ranks import (
     Rational,
@@ -21,7 +22,6 @@ from picp_fast.conformal.ranks import (
     select_quantile,
 )
 from picp_fast.conformal.streaming.counting import Census, Pool, Target, pooled_quantile, refuse_weightless
-from picp_fast.group import Group
 from picp_fast.ops import kth_value
 from picp_fast.ops.dispatch import capturing
 
@@ -183,7 +183,7 @@ def conformal_quantile(
     q = guarantee.quantile(scores, alphas, None, mask)[:, 0]
     # Selection passes a NaN on, so clean scores are read only once. A CUDA graph gets the NaN.
     if not capturing(q) and math.isnan(q.detach() if q.numel() == 1 else q.detach().max()):
-        refuse_fields(scores.isnan(), range(len(scores)), "has a NaN score")
+        refuse_samples(scores.isnan(), range(len(scores)), "has a NaN score")
     return q if has_levels(alpha) else q[0]
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from picp_fast._utils.group import Group
 from picp_fast.conformal.evidence import Observed
 from picp_fast.conformal.reading.batch import Batch
 from picp_fast.conformal.reading.fields import Fields, Indexed, Stream
@@ -15,7 +16,6 @@ from picp_fast.conformal.runner import Device, Runner
 from picp_fast.conformal.streaming.checkpoint import Checkpoint
 from picp_fast.conformal.streaming.ledger import Ledger
 from picp_fast.conformal.streaming.table import Columns, Space, Table
-from picp_fast.group import Group
 
 Progress = Callable[[int, int | None], object]
 """(this process's fields so far, how many it has or None for a stream)."""

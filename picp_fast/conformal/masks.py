@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from picp_fast.checks import refuse_fields
+from picp_fast._utils.checks import refuse_samples
 
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -38,7 +38,7 @@ def count_points(mask: Tensor) -> Tensor:
 def refuse_empty_masks(mask: Tensor, indices: Sequence[int]) -> None:
     """`mask` is (fields, channels, *grid)."""
     has_points = mask.reshape(*mask.shape[:2], -1).view(torch.uint8).amax(2)  # `any` is not vectorised
-    refuse_fields(has_points == 0, indices, "has a channel with no point in its mask")
+    refuse_samples(has_points == 0, indices, "has a channel with no point in its mask")
 
 
 def checked_mask(mask: object, shape: Sequence[int]) -> Tensor:

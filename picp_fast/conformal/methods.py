@@ -8,7 +8,7 @@ from typing import Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from picp_fast.checks import checked_count
+from picp_fast._utils.checks import checked_count
 from picp_fast.conformal.evidence import Evidence, Sigma, Solve
 from picp_fast.conformal.fitting.search import RATIOS, narrowest_blend, widths_by_ratio
 from picp_fast.conformal.fitting.tuning import Tuning

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from picp_fast.checks import refuse_no_fields
+from picp_fast._utils.checks import refuse_no_samples
 from picp_fast.conformal.band import Band
 from picp_fast.ops.band import band_sums
 
@@ -36,7 +36,7 @@ def field_statistics(band: Band, y: Tensor, mask: Tensor | None, prescribed: Ten
 
 def metrics_of(statistics: Sequence[Tensor], alpha: float, calibration_fields: float = math.inf) -> Metrics:
     """From the `field_statistics` of some batches."""
-    refuse_no_fields(len(statistics))
+    refuse_no_samples(len(statistics))
     by_sum = torch.cat([*statistics]).cpu().permute(2, 0, 1).contiguous()
     points, covered, inner, inner_covered, *sums = by_sum
     coverage, width, square, miss, error, size = (total / points for total in (covered, *sums))

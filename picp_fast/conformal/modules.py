@@ -7,9 +7,9 @@ from contextlib import contextmanager, suppress
 import torch
 from torch import Tensor, nn
 
-from picp_fast.checks import checked_count
-from picp_fast.files import tensors_of
-from picp_fast.hashes import fingerprint
+from picp_fast._utils.checks import checked_count
+from picp_fast._utils.files import tensors_of
+from picp_fast._utils.hashes import fingerprint
 
 
 @contextmanager

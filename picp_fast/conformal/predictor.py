@@ -7,6 +7,9 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from picp_fast._utils.files import PathLike
+from picp_fast._utils.group import Group
+from picp_fast._utils.hashes import fingerprint
 from picp_fast.conformal import storage
 from picp_fast.conformal.band import Band
 from picp_fast.conformal.calibration import Calibration, Scores
@@ -30,9 +33,6 @@ from picp_fast.conformal.streaming.counting import Target
 from picp_fast.conformal.streaming.table import MEMORY_LIMIT, Columns, Space
 from picp_fast.conformal.streaming.tally import Tally, kept_of
 from picp_fast.conformal.summary import describe_calibration
-from picp_fast.files import PathLike
-from picp_fast.group import Group
-from picp_fast.hashes import fingerprint
 
 Model = Callable[[Tensor], Tensor]
 

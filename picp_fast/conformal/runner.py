@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from picp_fast.checks import FieldError, refuse_non_finite
+from picp_fast._utils.checks import FieldError, refuse_non_finite
 from picp_fast.conformal.evidence import Evidence, Observed, Sources
 from picp_fast.conformal.modules import device_of
 from picp_fast.conformal.reading.batch import Batch

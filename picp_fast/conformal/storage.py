@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from picp_fast import physics
+from picp_fast._utils.files import Format, PathLike
+from picp_fast._utils.hashes import fingerprint
 from picp_fast.conformal.calibration import Calibration
 from picp_fast.conformal.guarantees import Fraction, Marginal, Pointwise, Simultaneous, as_guarantee
 from picp_fast.conformal.modules import weights_of
 from picp_fast.conformal.options import NAMED, as_method
 from picp_fast.conformal.ranks import Rational
 from picp_fast.conformal.scales import Blend
-from picp_fast.files import Format, PathLike
-from picp_fast.hashes import fingerprint
 
 # Since version 2, a weighted predictor holds only its highest scores.
 FORMAT = Format("picp_fast calibration", version=2)

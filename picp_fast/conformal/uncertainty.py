@@ -7,14 +7,14 @@ from statistics import NormalDist
 import torch
 from torch import Tensor, nn
 
-from picp_fast.checks import checked_count
+from picp_fast._utils.checks import checked_count
+from picp_fast._utils.seeding import seeded
 from picp_fast.conformal.band import Band
 from picp_fast.conformal.metrics import Metrics, field_statistics, metrics_of
 from picp_fast.conformal.modules import device_of, inference
 from picp_fast.conformal.ranks import exact_alphas
 from picp_fast.conformal.reading.batch import Data
 from picp_fast.conformal.reading.intake import fields_of
-from picp_fast.seeding import seeded
 
 _DROPOUTS = nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout
 _VALUES_AT_ONCE = 1 << 17  # of input, so that the passes of a large field run one after another

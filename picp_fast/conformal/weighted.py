@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
-from picp_fast.checks import refuse_fields
+from picp_fast._utils.checks import refuse_samples
+from picp_fast._utils.group import Group
 from picp_fast.conformal.calibration import Scores, parts_of, widest
 from picp_fast.conformal.evidence import Evidence
 from picp_fast.conformal.guarantees import BUILT_IN, Pointwise, Simultaneous
@@ -20,7 +21,6 @@ from picp_fast.conformal.streaming.counting import Target
 from picp_fast.conformal.streaming.ledger import Ledger
 from picp_fast.conformal.streaming.table import Columns, Space, Table
 from picp_fast.conformal.streaming.tally import Part, Tally, kept_of
-from picp_fast.group import Group
 from picp_fast.ops.histogram import keys_of
 
 # A sum of weights that should equal its goal may fall short of it by rounding.
@@ -117,7 +117,7 @@ class WeightedPredictor(ConformalPredictor):
                 f"ratio must return a tensor of shape ({count},), one number a field, got {found}"
             )
         problem = "has a ratio that is negative, infinite or NaN"
-        refuse_fields(~(ratios.isfinite() & (ratios >= 0)), evidence.indices, problem)
+        refuse_samples(~(ratios.isfinite() & (ratios >= 0)), evidence.indices, problem)
         return ratios.to(evidence.prediction.device, torch.float64, copy=True)
 
 

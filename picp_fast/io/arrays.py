@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from picp_fast import host
+from picp_fast._utils import host
 
 Box = tuple[slice, ...]  # a start and a stop on each axis
 Values = NDArray[Any]

@@ -15,14 +15,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from picp_fast.files import PathLike
+from picp_fast._utils.files import PathLike
+from picp_fast._utils.progress import progress_bar
 from picp_fast.io.arrays import Values, blamed_on, require_memory, sizes_of
 from picp_fast.io.axes import GRID, LEGEND, declared_axes, resolve_axes
 from picp_fast.io.catalog import Catalog
 from picp_fast.io.columns import Column, align
 from picp_fast.io.ranges import Cuts, parse_keys, parse_slice, picked
 from picp_fast.io.unpacked import Unpacked
-from picp_fast.progress import progress_bar
 
 Keys = str | Sequence[str] | None
 _TYPES: dict[torch.dtype, np.dtype[Any]] = {

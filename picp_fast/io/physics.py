@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from picp_fast import physics
-from picp_fast.files import PathLike
+from picp_fast._utils.files import PathLike
 from picp_fast.physics.boundaries import FACES
 
 VERSION = 1

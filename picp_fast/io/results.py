@@ -12,7 +12,7 @@ import h5py
 import numpy as np
 from pyevtk.vtk import VtkFile, VtkImageData
 
-from picp_fast.files import replacing, writing
+from picp_fast._utils.files import replacing, writing
 from picp_fast.io.arrays import Values
 from picp_fast.io.axes import GRID
 

@@ -15,7 +15,7 @@ from itertools import product
 
 import numpy as np
 
-from picp_fast import host
+from picp_fast._utils import host
 from picp_fast.io.arrays import Array, Box, Values, blamed_on, cut, replaced, sizes_of
 
 TILE_BYTES = 2**25

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from picp_fast import ops
-from picp_fast.checks import checked_count
+from picp_fast._utils.checks import checked_count
 from picp_fast.nn.dropout import Dropout
 from picp_fast.nn.hooks import has_global_hooks, has_hooks
 from picp_fast.nn.spectral_conv import SpectralConv, checked_modes

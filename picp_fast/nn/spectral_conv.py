@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from picp_fast import ops
-from picp_fast.checks import checked_count
+from picp_fast._utils.checks import checked_count
 
 
 class SpectralConv(nn.Module):

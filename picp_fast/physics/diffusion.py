@@ -6,13 +6,14 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from picp_fast.ops import diffusion, steady
+from picp_fast.ops import diffusion
 from picp_fast.ops.diffusion import reference
-from picp_fast.ops.steady import Volumes, as_tensor
+from picp_fast.physics import solvers
 from picp_fast.physics.boundaries import Boundary, Dirichlet, checked_boundary
 from picp_fast.physics.domain import Domain
 from picp_fast.physics.fields import Field, checked_field, checked_solution, evaluate
 from picp_fast.physics.grid import Extent, Layout, checked_extent, checked_layout
+from picp_fast.physics.solvers import Volumes, as_tensor
 from picp_fast.physics.steady import Steady
 
 
@@ -54,7 +55,7 @@ class Diffusion(Steady):
         """The residual of `u`, (batch, 1, *grid), for the model's input `x`."""
         u = checked_solution("u", u)
         system, source = self._system(x, u)
-        return steady.residual(system, u, source)
+        return solvers.residual(system, u, source)
 
     def score(self, x: Tensor, prediction: Tensor, truth: Tensor, weight: float) -> Tensor:
         """|truth - prediction| / (1 + weight · |residual|). With constant Dirichlet and Neumann walls,
@@ -70,7 +71,7 @@ class Diffusion(Steady):
             raise ValueError(f"weight must be finite and not negative, got {weight}")
         system, source = self._system(x, prediction)
         if not system.in_kernel:
-            return reference.score(steady.residual(system, prediction, source), prediction, truth, weight)
+            return reference.score(solvers.residual(system, prediction, source), prediction, truth, weight)
         operands = system.k, source, system.stencil, system.harmonic
         return diffusion.score(prediction, *operands, truth, float(weight), system.check)
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from picp_fast.ops.fields import positive
-from picp_fast.ops.steady import Line, Wall, stencil_of
 from picp_fast.physics.boundaries import FACES, Boundary, Condition, Dirichlet, Periodic, Robin, conditions
 from picp_fast.physics.fields import evaluate, evaluate_vector, is_uniform
 from picp_fast.physics.grid import Extent, Layout, lines
+from picp_fast.physics.solvers import Line, Wall, stencil_of
 
 _MOST_FRAMES = 64
 

@@ -5,8 +5,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from picp_fast.ops import steady
-from picp_fast.ops.steady import Elements, Values, as_tensor
+from picp_fast.physics import solvers
 from picp_fast.physics.boundaries import Boundary, Dirichlet, checked_boundary
 from picp_fast.physics.domain import Domain
 from picp_fast.physics.fields import (
@@ -20,6 +19,7 @@ from picp_fast.physics.fields import (
     finite_number,
 )
 from picp_fast.physics.grid import Extent, checked_extent
+from picp_fast.physics.solvers import Elements, Values, as_tensor
 from picp_fast.physics.steady import Steady
 
 
@@ -64,7 +64,7 @@ class Elasticity(Steady):
         """The residual of the displacement `u` for the model's input `x`."""
         u = self._solution("u", u)
         system, load = self._system(x, u)
-        return steady.residual(system, u, load)
+        return solvers.residual(system, u, load)
 
     def _solution(self, name: str, u: Tensor) -> Tensor:
         u = checked_solution(name, u, "d", (2, 3))

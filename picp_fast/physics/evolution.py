@@ -5,11 +5,10 @@ from dataclasses import KW_ONLY, dataclass, field
 import torch
 from torch import Tensor
 
-from picp_fast.checks import checked_count
-from picp_fast.ops import steady
+from picp_fast._utils.checks import checked_count
 from picp_fast.ops.fields import positive
 from picp_fast.ops.layer import without_autocast
-from picp_fast.ops.steady import Volumes, as_tensor
+from picp_fast.physics import solvers
 from picp_fast.physics.boundaries import Boundary, Periodic, checked_boundary, conditions
 from picp_fast.physics.differences import FiniteDifferences
 from picp_fast.physics.domain import Domain
@@ -23,6 +22,7 @@ from picp_fast.physics.fields import (
 )
 from picp_fast.physics.grid import Extent, Layout, checked_extent, checked_layout, lines
 from picp_fast.physics.marching import accelerate, march
+from picp_fast.physics.solvers import Volumes, as_tensor
 from picp_fast.physics.steady import data_norm
 from picp_fast.physics.waves import waves_for
 
@@ -130,7 +130,7 @@ class Burgers(Evolution):
 
         system, shape = self._viscous(x, u, viscosity).map(for_each_step), (-1, 1, u.shape[2])
         mean = before.lerp(u, 0.5)
-        return steady.residual(system, mean.reshape(shape), source.reshape(shape)).view(u.shape)
+        return solvers.residual(system, mean.reshape(shape), source.reshape(shape)).view(u.shape)
 
     def prescribed(self, x: Tensor, u: Tensor) -> Tensor:
         """A bool tensor of the grid's shape: true at the nodes that lie on a Dirichlet wall."""

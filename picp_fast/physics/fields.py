@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from picp_fast.ops.steady import Values
+from picp_fast.physics.solvers import Values
 
 
 @dataclass(frozen=True)

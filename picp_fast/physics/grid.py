@@ -4,8 +4,8 @@ import operator
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
-from picp_fast.ops.steady import Line
 from picp_fast.physics.fields import finite_number
+from picp_fast.physics.solvers import Line
 
 Layout: TypeAlias = Literal["cell", "node", "node-open"]
 Extent: TypeAlias = float | Sequence[float]

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from picp_fast.checks import checked_count
-from picp_fast.ops import steady
-from picp_fast.ops.steady import Goal, System, Values
+from picp_fast._utils.checks import checked_count
+from picp_fast.physics import solvers
 from picp_fast.physics.fields import positive_number
+from picp_fast.physics.solvers import Goal, System, Values
 
 _CHECK = Goal(cycles=2000, tolerance=1e-5, anchored=True)
 
@@ -74,7 +74,7 @@ class Steady:
 
     def _correction(self, x: Tensor, u: Tensor, name: str, goal: Goal) -> Tensor:
         system, source = self._system(x, u)
-        e, failure = steady.correct(system, u, source, goal)
+        e, failure = solvers.correct(system, u, source, goal)
         if failure is None:
             return e
         if failure.cycles == 0:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from picp_fast.files import Format, PathLike
-from picp_fast.hashes import fingerprint, without_addresses
+from picp_fast._utils.files import Format, PathLike
+from picp_fast._utils.hashes import fingerprint, without_addresses
 
 FORMAT = Format("picp_fast block of fields", version=1)
 
@@ -60,7 +60,7 @@ def _header(path: Path, fields: tuple[Tensor, Tensor]) -> dict[str, str]:
 
 @cache
 def _code() -> str:
-    parts = "scenarios", "physics", "ops/banded", "ops/diffusion", "ops/elasticity", "ops/steady"
+    parts = "scenarios", "physics", "ops/banded", "ops/diffusion", "ops/elasticity", "physics/solvers"
     paths = [path for part in parts for path in sorted((Path(__file__).parents[1] / part).glob("*.py"))]
     if kernels := find_spec("picp_fast_kernels"):  # multigrid is in there. A GPU needs no build.
         for folder in kernels.submodule_search_locations or ():

@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from picp_fast.checks import checked_count
-from picp_fast.files import PathLike
+from picp_fast._utils.checks import checked_count
+from picp_fast._utils.files import PathLike
 from picp_fast.physics import Burgers, Diffusion, Elasticity, Vorticity
 from picp_fast.scenarios.cache import Cache
 

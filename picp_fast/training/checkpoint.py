@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from picp_fast.files import Format, PathLike, tensors_of
-from picp_fast.hashes import without_addresses
+from picp_fast._utils.files import Format, PathLike, tensors_of
+from picp_fast._utils.hashes import without_addresses
 from picp_fast.nn import FNO
 from picp_fast.training.surrogate import Surrogate, shapes
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from picp_fast.checks import FieldError, refuse_non_finite
-from picp_fast.group import Group
-from picp_fast.hashes import field_hashes, fingerprint
-from picp_fast.progress import progress_bar
+from picp_fast._utils.checks import FieldError, refuse_non_finite
+from picp_fast._utils.group import Group
+from picp_fast._utils.hashes import fingerprint, sample_hashes
+from picp_fast._utils.progress import progress_bar
 from picp_fast.training.losses import norms
 from picp_fast.training.statistics import Fitting
 from picp_fast.training.surrogate import Surrogate
@@ -60,7 +60,7 @@ class Streamed:
             with progress_bar("checking", len(own), visible=progress) as update:
                 for part in own:
                     fields = self._read(part)
-                    hashes[part.start] = torch.stack([*map(field_hashes, fields)])
+                    hashes[part.start] = torch.stack([*map(sample_hashes, fields)])
                     for fitting, values in zip(fittings, fields, strict=True):
                         fitting.add(values, part.start)
                     update(advance=1)
@@ -105,7 +105,7 @@ def training_data(
     data: TrainingData
     if len(x) * field_bytes <= HELD_BYTES:
         data = Held(surrogate, *_stacked(x, range(len(x))))
-        hashes = field_hashes(data.y)
+        hashes = sample_hashes(data.y)
     else:
         data = Streamed(surrogate, x, field_bytes, group, progress)
         hashes = data.hashes[1]

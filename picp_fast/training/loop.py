@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import Dataset
 
-from picp_fast.checks import checked_count
-from picp_fast.files import PathLike
-from picp_fast.group import Group
-from picp_fast.progress import progress_bar
-from picp_fast.seeding import seeded
+from picp_fast._utils.checks import checked_count
+from picp_fast._utils.files import PathLike
+from picp_fast._utils.group import Group
+from picp_fast._utils.progress import progress_bar
+from picp_fast._utils.seeding import seeded
 from picp_fast.training.checkpoint import Checkpoint
 from picp_fast.training.data import TrainingData, training_data
 from picp_fast.training.losses import pinball, relative_l2

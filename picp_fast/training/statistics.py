@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from picp_fast.group import Group
+from picp_fast._utils.group import Group
 from picp_fast.training.transforms import Chain, Normalize, Transform, checked_encode
 
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from picp_fast.files import Format, PathLike, tensors_of
+from picp_fast._utils.files import Format, PathLike, tensors_of
 from picp_fast.nn import FNO
 from picp_fast.training.transforms import Chain, ChannelsLast, Log, Normalize, Transform
 

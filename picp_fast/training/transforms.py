@@ -6,8 +6,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from picp_fast.checks import refuse_non_finite
-from picp_fast.hashes import fingerprint
+from picp_fast._utils.checks import refuse_non_finite
+from picp_fast._utils.hashes import fingerprint
 
 
 class Transform(nn.Module):

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import picp_fast as pf
+from picp_fast._utils.seeding import seeded
 from picp_fast.scenarios import SCENARIOS
-from picp_fast.seeding import seeded
 from picp_fast_cli import SCENARIO_NAMES
 from tests.cli.support import picp, picp_json
 from tests.io.support import export, files_of_at_most, hdf5, read_image

@@ -11,8 +11,7 @@ import torch
 from matplotlib.image import imread
 
 import picp_fast as pf
-from picp_fast import experiment
-from picp_fast.scenarios import SCENARIOS
+from picp_fast.scenarios import SCENARIOS, experiment
 from tests.cli.support import picp
 from tests.support import contents
 

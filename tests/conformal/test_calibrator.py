@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import picp_fast as pf
+from picp_fast._utils.group import Group
 from picp_fast.conformal.streaming import table
 from picp_fast.conformal.streaming.counting import Census, Pool, Target, pooled_quantile
-from picp_fast.group import Group
 from tests.conformal.support import by_definition, each_guarantee
 from tests.ops.support import VALUES
 
@@ -101,7 +101,7 @@ def test_it_copies_the_scores_and_goes_on_after_a_quantile_or_an_error(limit):
     for seen in range(10, 50, 10):
         calibrator.update(buffer.copy_(scores[seen - 10 : seen]))
         buffer[7, 3] = math.nan
-        with pytest.raises(pf.conformal.FieldError, match=f"field {seen + 7} has a NaN score") as caught:
+        with pytest.raises(pf.conformal.FieldError, match=f"sample {seen + 7} has a NaN score") as caught:
             calibrator.update(buffer)
         assert caught.value.index == seen + 7
         assert calibrator.quantile() == pf.conformal_quantile(scores[:seen], 0.1)
@@ -181,7 +181,7 @@ S = torch.ones(20, 4)
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: pf.Calibrator(0.1).quantile(), ValueError, "no fields"),
+        (lambda: pf.Calibrator(0.1).quantile(), ValueError, "no samples"),
         (lambda: pf.Calibrator(0.1, memory_limit="1GB"), ValueError, "a number of bytes"),
         (lambda: pf.Calibrator(0.1, memory_limit=-1), ValueError, "a number of bytes"),
         (lambda: pf.Calibrator(0.1, distributed=True), RuntimeError, "init_process_group"),
@@ -189,7 +189,7 @@ S = torch.ones(20, 4)
         (lambda: pf.Calibrator(0.1).update(S * 1j), TypeError, "real numbers"),
         (lambda: pf.Calibrator(0.1, "pointwise").update(S).update(S[:, 1:]), ValueError, "one grid"),
         (lambda: pf.Calibrator(0.1).update(S, weights=[1]), ValueError, "one number a field"),
-        (lambda: pf.Calibrator(0.1).update(S, weights=-S[:, 0]), ValueError, "field 0 has a weight"),
+        (lambda: pf.Calibrator(0.1).update(S, weights=-S[:, 0]), ValueError, "sample 0 has a weight"),
         (lambda: pf.Calibrator(0.1).update(S, weights=S[:, 0]).quantile(), ValueError, "go together"),
         (lambda: pf.Calibrator(0.1).update(S, weights=0 * S[:, 0]).quantile(weight=1), ValueError, "zero"),
         (

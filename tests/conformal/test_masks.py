@@ -25,7 +25,7 @@ def test_each_guarantee_against_its_definition(seed):
 def test_a_nan_inside_the_mask_names_its_field(guarantee):
     scores, mask = torch.rand(20, 6), torch.ones(20, 6, dtype=torch.bool)
     scores[13, 2], mask[3, 4] = math.nan, False
-    with pytest.raises(ValueError, match="field 13 has a NaN score"):
+    with pytest.raises(ValueError, match="sample 13 has a NaN score"):
         pf.conformal_quantile(scores, 0.1, guarantee, mask=mask)
 
 
@@ -87,7 +87,7 @@ def test_a_mask_may_hide_the_prescribed_points_of_some_fields_or_of_all():
     [
         (torch.ones(4), TypeError, "must be a bool tensor"),
         (torch.ones(20, 4, dtype=torch.bool), ValueError, r"must have the shape \(20, 1, 4\)"),
-        ((torch.arange(20) != 7).view(20, 1, 1), ValueError, "field 7 .* no point in its mask"),
+        ((torch.arange(20) != 7).view(20, 1, 1), ValueError, "sample 7 .* no point in its mask"),
     ],
 )
 def test_bad_masks(mask, error, message):

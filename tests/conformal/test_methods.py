@@ -48,7 +48,7 @@ def test_sigma_has_a_floor_and_a_negative_one_names_its_field():
     width = predictor.calibrate(x, torch.randn_like(x)).predict(x).width
     assert (width.isfinite() & (width > 0)).all()
     x[37, 0, 1] = -1
-    with pytest.raises(ValueError, match="field 37 has a negative σ"):
+    with pytest.raises(ValueError, match="sample 37 has a negative σ"):
         predictor.calibrate(x, x)
 
 

@@ -244,10 +244,10 @@ def test_a_nan_names_its_field_and_leaves_the_last_calibration(place, field):
     predictor = pf.ConformalPredictor(model, lambda x, u: torch.where(x == 99, math.nan, x))
     before = predictor.calibrate(x, y).calibration
     (y if place == "y" else x)[field, 0, 2, 3] = 99 if place == "residual" else math.nan
-    with pytest.raises(ValueError, match=f"field {field} .*NaN.*{place}"):
+    with pytest.raises(ValueError, match=f"sample {field} .*NaN.*{place}"):
         predictor.calibrate(x, y)
     assert predictor.calibration is before
-    with pytest.raises(ValueError, match=f"field {field} .*NaN.*{place}"):
+    with pytest.raises(ValueError, match=f"sample {field} .*NaN.*{place}"):
         predictor.evaluate(x, y)
 
 
@@ -260,7 +260,7 @@ def test_a_negative_scale_names_its_field():
 
     x = torch.ones(50, 1, 4)
     x[37, 0, 1] = -1
-    with pytest.raises(ValueError, match="field 37 has a scale that is NaN or not positive"):
+    with pytest.raises(ValueError, match="sample 37 has a scale that is NaN or not positive"):
         pf.ConformalPredictor(model, method=Normalized()).calibrate(x, x)
 
 
@@ -284,7 +284,7 @@ X, Y = torch.ones(20, 1, 4), torch.ones(20, 1, 4)
         (lambda: pf.ConformalPredictor(None).calibrate(X, Y, prediction=Y[1:]), ValueError, "of 20 fields"),
         (lambda: pf.Rollout(model, 0), ValueError, "steps must be"),
         (lambda: calibrated(X), TypeError, "y is missing"),
-        (lambda: calibrated([]), ValueError, "no fields"),
+        (lambda: calibrated([]), ValueError, "no samples"),
         (lambda: calibrated([{"a": X, "u": Y}]), TypeError, "got {'a': 'Tensor', 'u': 'Tensor'}"),
         (lambda: calibrated(X.numpy(), Y.numpy()), TypeError, "expected tensors"),
         (lambda: calibrated(X, Y[1:]), ValueError, r"got \(20, 1, 4\) and \(19, 1, 4\)"),

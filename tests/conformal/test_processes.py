@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset, default_collate
 
 import picp_fast as pf
-from picp_fast import group
+from picp_fast._utils import group
 from picp_fast.conformal.streaming import checkpoint
 from tests.conformal.processes import in_group
 from tests.conformal.support import GUARANTEES
@@ -195,9 +195,9 @@ def test_an_error_on_one_rank_ends_all_with_its_message_and_the_group_lives_on(t
     for rank, errors in enumerate(in_group(3, tmp_path / "group", failures)):
         where = "" if rank == 1 else "rank 1: "
         assert errors == [
-            f"FieldError: {where}field 40 has a NaN or an infinity in its y",
+            f"FieldError: {where}sample 40 has a NaN or an infinity in its y",
             f"FileNotFoundError: [Errno 2] {where}No such file: 'part-3.h5'",
-            f"FieldError: {where}field 40 has a NaN score",
+            f"FieldError: {where}sample 40 has a NaN score",
             f"ZeroDivisionError: {where}division by zero",
             "ValueError: all processes need the same alpha, but ranks 0 and 1 differ",
             "ValueError: all processes need the same model, but ranks 0 and 1 differ",
@@ -205,9 +205,9 @@ def test_an_error_on_one_rank_ends_all_with_its_message_and_the_group_lives_on(t
             'its own part, number the fields by "index", or pass a data set',
             "ValueError: the processes have fields of shape (2, 38) and (2, 39): a calibration holds for one "
             "grid only",
-            "ValueError: the data hold no fields: expected at least one (an iterator can be read only once)",
+            "ValueError: the data hold no samples: expected at least one (an iterator can be read only once)",
             None,
-            f"FieldError: {where}field 40 has a NaN or an infinity in its y",
+            f"FieldError: {where}sample 40 has a NaN or an infinity in its y",
         ]
 
 

@@ -84,7 +84,7 @@ def test_a_long_descending_row():
 def test_a_nan_score_names_its_field(guarantee, alpha, device):
     scores = torch.rand(20, 30, device=device)
     scores[13, 7] = math.nan
-    with pytest.raises(ValueError, match="field 13 has a NaN score"):
+    with pytest.raises(ValueError, match="sample 13 has a NaN score"):
         pf.conformal_quantile(scores, alpha, guarantee)
 
 

@@ -115,7 +115,7 @@ X, Y = torch.ones(20, 1, 4), torch.ones(20, 1, 4)
         (
             lambda: make(pf.WeightedPredictor, ratio=lambda x: -ratio(x)).calibrate(X, Y),
             ValueError,
-            "field 0 ",
+            "sample 0 ",
         ),
         (
             lambda: make(pf.WeightedPredictor, ratio=lambda x: 0 * ratio(x)).calibrate(X, Y),

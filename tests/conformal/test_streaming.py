@@ -65,7 +65,7 @@ class Lazy:
         return len(self.x)
 
     def __getitem__(self, index):
-        return {"x": self.x[index].numpy(), "y": self.y[index].numpy(), "name": f"field {index}"}
+        return {"x": self.x[index].numpy(), "y": self.y[index].numpy(), "name": f"sample {index}"}
 
 
 @pytest.mark.parametrize("guarantee", ["marginal", "simultaneous"])
@@ -159,10 +159,10 @@ def test_a_users_method_may_build_on_a_built_in_one():
 def test_errors_name_the_field_by_its_place_in_the_data_set():
     x, y = data(100)
     y[61, 0, 3] = math.inf
-    with pytest.raises(pf.conformal.FieldError, match="field 61 has a NaN or an infinity in its y"):
+    with pytest.raises(pf.conformal.FieldError, match="sample 61 has a NaN or an infinity in its y"):
         predictor().calibrate(DataLoader(Lazy(x, y), 8, shuffle=True))
     ragged = [field[:, 1:] if index == 37 else field for index, field in enumerate(x)]
-    with pytest.raises(pf.conformal.FieldError, match=r"field 37 has the shape \(1, 19\)"):
+    with pytest.raises(pf.conformal.FieldError, match=r"sample 37 has the shape \(1, 19\)"):
         predictor(lam=1.0).calibrate(Lazy(ragged, ragged))
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import picp_fast as pf
-from picp_fast.ops.steady.multigrid import Multigrid
+from picp_fast.physics.solvers.multigrid import Multigrid
 from picp_fast.scenarios import SCENARIOS
 from tests.physics.support import KINDS, LAYOUTS, cantilever, chequerboard, direct_solution, random_walls
 from tests.support import on_reference, relative_error

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import picp_fast as pf
-from picp_fast.files import tensors_of
+from picp_fast._utils.files import tensors_of
 from tests.training.support import one_value_changed, stop_after, train
 
 

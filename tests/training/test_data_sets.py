@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import picp_fast as pf
-from picp_fast.hashes import field_hashes
+from picp_fast._utils.hashes import sample_hashes
 from picp_fast.training import Transform
 from picp_fast.training import data as training_data
 from tests.training.support import one_value_changed, stop_after, train, with_dropout
@@ -45,7 +45,7 @@ def test_a_large_one_does_too_and_is_read_batch_by_batch(data, tmp_path):
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=1e-4, atol=1e-6)
     assert max(sizes) == 5
     assert torch.equal(
-        pf.Surrogate.load(tmp_path / "model", model.model).trained_on, field_hashes(data[1]).unique()
+        pf.Surrogate.load(tmp_path / "model", model.model).trained_on, sample_hashes(data[1]).unique()
     )
 
 
@@ -72,7 +72,7 @@ def test_it_resumes_to_the_same_bits_and_only_on_the_same_data(data, tmp_path):
 )
 def test_a_bad_field_is_named_before_the_first_step(data, side, value, message):
     data[side][17] = value
-    with pytest.raises(ValueError, match=f"field 17 {message}"):
+    with pytest.raises(ValueError, match=f"sample 17 {message}"):
         train(surrogate(), TensorDataset(*data), None, on_epoch=pytest.fail)
 
 

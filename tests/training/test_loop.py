@@ -89,10 +89,10 @@ def test_progress_goes_to_standard_error_only_when_asked(data, capsys):
 @pytest.mark.parametrize(
     ("side", "value", "message"),
     [
-        (0, torch.nan, "field 7 has a NaN or an infinity in its x"),
-        (1, torch.inf, "field 7 has a NaN or an infinity in its y"),
-        (0, -1.0, "field 7 has a NaN or an infinity in its x after Log: a logarithm needs positive values"),
-        (1, 0.0, "field 7 of y has norm 0"),
+        (0, torch.nan, "sample 7 has a NaN or an infinity in its x"),
+        (1, torch.inf, "sample 7 has a NaN or an infinity in its y"),
+        (0, -1.0, "sample 7 has a NaN or an infinity in its x after Log: a logarithm needs positive values"),
+        (1, 0.0, "sample 7 of y has norm 0"),
     ],
 )
 def test_a_bad_field_is_named(data, side, value, message):

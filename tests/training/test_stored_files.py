@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 import picp_fast as pf
-from picp_fast.hashes import field_hashes
+from picp_fast._utils.hashes import sample_hashes
 from tests.support import relative_error
 
 STORED = Path(__file__).parent / "stored"
@@ -41,7 +41,7 @@ def test_a_version_1_surrogate_predicts_as_it_did():
 def test_a_version_2_surrogate_also_knows_its_training_fields():
     surrogate = pf.Surrogate.load(STORED / "surrogate-2.safetensors")
     assert relative_error(surrogate(X)[0, 0], PREDICTION) < 1e-5
-    assert torch.equal(surrogate.trained_on, field_hashes(Y).unique())
+    assert torch.equal(surrogate.trained_on, sample_hashes(Y).unique())
 
 
 def test_a_version_1_checkpoint_resumes_as_it_did(tmp_path):

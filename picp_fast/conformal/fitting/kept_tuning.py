@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from picp_fast._utils.group import Group
 from picp_fast.conformal.arithmetic import per_channel
 from picp_fast.conformal.evidence import Evidence, Observed, Sources
 from picp_fast.conformal.fitting.sketch import Sampling, Sketch
@@ -15,7 +16,6 @@ from picp_fast.conformal.masks import filled
 from picp_fast.conformal.methods import Auto, Method, factors_for
 from picp_fast.conformal.streaming.ledger import Ledger
 from picp_fast.conformal.streaming.table import Columns
-from picp_fast.group import Group
 
 
 def sketch_of(batch: Observed, sampling: Sampling, method: Method, correct: bool) -> Columns:

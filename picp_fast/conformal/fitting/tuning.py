@@ -8,6 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from picp_fast._utils.group import Group
 from picp_fast.conformal.arithmetic import field_sums, per_channel
 from picp_fast.conformal.evidence import Evidence, Observed, Sources, centered
 from picp_fast.conformal.fitting.search import Sample
@@ -15,7 +16,6 @@ from picp_fast.conformal.fitting.sketch import Sampling, Sketch
 from picp_fast.conformal.guarantees import Guarantee
 from picp_fast.conformal.masks import count_points
 from picp_fast.conformal.ranks import Rational
-from picp_fast.group import Group
 
 _LEAST_EXPLAINED = 0.1  # of the squared error
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from picp_fast.checks import refuse_non_finite
+from picp_fast._utils.checks import refuse_non_finite
 from picp_fast.conformal.masks import checked_mask, filled, refuse_empty_masks
 
 Item = Sequence[Tensor] | Mapping[str, Any]

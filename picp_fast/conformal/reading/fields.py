@@ -5,11 +5,11 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from picp_fast._utils.group import Group
 from picp_fast.conformal.ranks import Rational
 from picp_fast.conformal.reading.batch import Batch, as_batch
 from picp_fast.conformal.reading.readers import BatchReader, Reader
 from picp_fast.conformal.streaming.table import Table
-from picp_fast.group import Group
 
 _MOST_TUNING_FIELDS = 1024  # more would cost time and memory, and change no choice
 

@@ -8,12 +8,12 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from picp_fast.checks import checked_count
+from picp_fast._utils.checks import checked_count
+from picp_fast._utils.group import Group
 from picp_fast.conformal.reading.batch import Batch, Data, as_batch
 from picp_fast.conformal.reading.fields import Fields, Indexed, Stream
 from picp_fast.conformal.reading.readers import BatchReader, DatasetReader, LoaderReader, Reader
 from picp_fast.conformal.reading.shards import has_index, shared, shared_stream
-from picp_fast.group import Group
 
 
 def fields_of(

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
 
+from picp_fast._utils.group import Group
 from picp_fast.conformal.reading.batch import Batch, as_batch, checksums, fields_at_once
 from picp_fast.conformal.reading.fields import Indexed, Stream
-from picp_fast.group import Group
 
 _STREAM_IDS = 1 << 40  # that each process has for a stream of unknown length
 

@@ -13,10 +13,10 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor
 
+from picp_fast._utils.files import Format, PathLike
+from picp_fast._utils.group import Group
 from picp_fast.conformal.reading.batch import Batch, checksums
 from picp_fast.conformal.streaming.table import Columns, Segment, Space, Table, naming
-from picp_fast.files import Format, PathLike
-from picp_fast.group import Group
 
 FORMAT = Format("picp_fast calibration checkpoint", version=1)
 

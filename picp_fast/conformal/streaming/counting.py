@@ -12,8 +12,8 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from picp_fast._utils.group import Group
 from picp_fast.conformal.ranks import Rational, warn_of_infinity
-from picp_fast.group import Group
 from picp_fast.ops import kth_value
 from picp_fast.ops.histogram import add_histogram, keys_of, values_of
 

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from picp_fast.checks import refuse_no_fields
+from picp_fast._utils.checks import refuse_no_samples
+from picp_fast._utils.group import Group
 from picp_fast.conformal.streaming.table import Segment, Table
-from picp_fast.group import Group
 
 
 class Ledger:
@@ -22,7 +22,7 @@ class Ledger:
         counts, all_ids, all_layouts = zip(*group.gather((len(table), ids, layouts)), strict=True)
         self.layouts = [dict(layout) for layout in set().union(*all_layouts)]
         self.fields: int = sum(counts)
-        refuse_no_fields(self.fields)
+        refuse_no_samples(self.fields)
 
         self._order: Tensor | None = None  # of the rows that count, by id
         self._counts: Tensor | None = None  # for each of this process's rows, unless all do

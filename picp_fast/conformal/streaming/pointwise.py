@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from picp_fast._utils.group import Group
 from picp_fast.conformal.guarantees import Pointwise
 from picp_fast.conformal.ranks import Rational, warn_of_infinity
 from picp_fast.conformal.streaming.counting import Target, refuse_weightless
 from picp_fast.conformal.streaming.ledger import Ledger
-from picp_fast.group import Group
 from picp_fast.ops.histogram import keys_of, values_of
 
 _NUMBERS_PER_POINT = 16  # that a search keeps

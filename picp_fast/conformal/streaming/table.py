@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from picp_fast import host
-from picp_fast.files import PathLike
+from picp_fast._utils import host
+from picp_fast._utils.files import PathLike
 
 MEMORY_LIMIT = 1 << 29
 

@@ -13,7 +13,7 @@ def fingerprint(tensor: Tensor) -> str:
     return f"{tuple(tensor.shape)} {str(tensor.dtype).removeprefix('torch.')} #{digest.hexdigest()[:16]}"
 
 
-def field_hashes(fields: Tensor) -> Tensor:
+def sample_hashes(fields: Tensor) -> Tensor:
     """64 bits for each field of a batch, from its values in float32."""
     rows = fields.detach().to("cpu", torch.float32).contiguous().flatten(1).numpy()
     digests = (hashlib.sha256(row.data).digest()[:8] for row in rows)

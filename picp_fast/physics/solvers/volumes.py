@@ -9,9 +9,9 @@ from torch import Tensor
 from picp_fast.ops import diffusion
 from picp_fast.ops.diffusion import reference
 from picp_fast.ops.diffusion.stencil import Axis, Weights, flatten
-from picp_fast.ops.steady.system import System
-from picp_fast.ops.steady.transfers import average, coarse_walls
-from picp_fast.ops.steady.walls import Line, Wall
+from picp_fast.physics.solvers.system import System
+from picp_fast.physics.solvers.transfers import average, coarse_walls
+from picp_fast.physics.solvers.walls import Line, Wall
 
 
 @dataclass

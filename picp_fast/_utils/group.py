@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor, distributed
 
-from picp_fast.checks import FieldError
+from picp_fast._utils.checks import FieldError
 
 T = TypeVar("T")
 

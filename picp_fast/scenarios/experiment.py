@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from picp_fast._utils.files import for_json, write_atomically
+from picp_fast._utils.progress import progress_bar
+from picp_fast._utils.seeding import seeded
 from picp_fast.conformal import ConformalPredictor, Diagnostics
 from picp_fast.conformal.ranks import exact_alphas
-from picp_fast.files import for_json, write_atomically
 from picp_fast.nn import FNO
-from picp_fast.progress import progress_bar
 from picp_fast.scenarios import Scenario
 from picp_fast.scenarios.scenario import Fields
-from picp_fast.seeding import seeded
 from picp_fast.training import Surrogate, relative_l2, train
 from picp_fast.training.surrogate import normalized
 
@@ -173,8 +173,6 @@ def _draw(
 
 
 def _draw_diagnostics(scenario: Scenario, diagnostics: Diagnostics) -> bytes:
-    from picp_fast import diagnostic_plots, plots
+    from picp_fast import plots
 
-    return plots.png(
-        diagnostic_plots.diagnostics_figure(diagnostics, title=f"{scenario.name}: the auto band")
-    )
+    return plots.png(plots.diagnostics_figure(diagnostics, title=f"{scenario.name}: the auto band"))

@@ -12,9 +12,9 @@ from picp_fast.ops import elasticity
 from picp_fast.ops.elasticity.element import stiffness
 from picp_fast.ops.elasticity.reference import on_elements, on_nodes, volumes
 from picp_fast.ops.fields import positive
-from picp_fast.ops.steady.system import System
-from picp_fast.ops.steady.transfers import average, coarse_walls
-from picp_fast.ops.steady.walls import Line, as_tensor
+from picp_fast.physics.solvers.system import System
+from picp_fast.physics.solvers.transfers import average, coarse_walls
+from picp_fast.physics.solvers.walls import Line, as_tensor
 
 
 @dataclass

@@ -11,12 +11,12 @@ from torch import Tensor
 from picp_fast.ops import banded, memory, native
 from picp_fast.ops.elasticity.element import couplings
 from picp_fast.ops.fields import packed
-from picp_fast.ops.steady.elements import Elements, cells, element_bound, element_of
-from picp_fast.ops.steady.multigrid import Failure, Goal
-from picp_fast.ops.steady.system import System
-from picp_fast.ops.steady.transfers import Matrices, coarsened, means, transfer
-from picp_fast.ops.steady.volumes import Volumes
-from picp_fast.ops.steady.walls import Kind, Line, Values
+from picp_fast.physics.solvers.elements import Elements, cells, element_bound, element_of
+from picp_fast.physics.solvers.multigrid import Failure, Goal
+from picp_fast.physics.solvers.system import System
+from picp_fast.physics.solvers.transfers import Matrices, coarsened, means, transfer
+from picp_fast.physics.solvers.volumes import Volumes
+from picp_fast.physics.solvers.walls import Kind, Line, Values
 
 _TABLES = torch.float32, torch.device("cpu")
 

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from picp_fast.ops.dispatch import backend
 from picp_fast.ops.layer import without_autocast
-from picp_fast.ops.steady.system import System
-from picp_fast.ops.steady.transfers import Transfer, coarsened, transfer
+from picp_fast.physics.solvers.system import System
+from picp_fast.physics.solvers.transfers import Transfer, coarsened, transfer
 
 _REDUCTION = 1e-4  # of the residual, that one pass in float32 is asked for
 

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from picp_fast.ops import banded
-from picp_fast.ops.steady.system import System
-from picp_fast.ops.steady.walls import Kind, Line, Wall
+from picp_fast.physics.solvers.system import System
+from picp_fast.physics.solvers.walls import Kind, Line, Wall
 
 Matrices = dict[int, banded.Banded]  # by dim
 

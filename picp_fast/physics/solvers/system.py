@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from picp_fast.ops.steady.walls import Kind, Line, Wall, components, joined
+from picp_fast.physics.solvers.walls import Kind, Line, Wall, components, joined
 
 
 @dataclass

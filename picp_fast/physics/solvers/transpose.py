@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from picp_fast.ops.steady.system import System
-from picp_fast.ops.steady.walls import Kind, Wall
+from picp_fast.physics.solvers.system import System
+from picp_fast.physics.solvers.walls import Kind, Wall
 
 
 def pays(system: System) -> bool:

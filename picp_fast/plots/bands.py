@@ -1,6 +1,5 @@
-"""Figures. They are drawn without pyplot, so they need no display and leave its state alone."""
+"""The figure of one sample and its band."""
 
-import io
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -72,12 +71,6 @@ def band_figure(
         for panel in axes:
             panel.set_box_aspect(aspect)
     return figure
-
-
-def png(figure: Figure) -> bytes:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=110, bbox_inches="tight", pad_inches=0.2)
-    return buffer.getvalue()
 
 
 def _views(dimensions: int, names: Sequence[str]) -> list[_View]:

@@ -13,12 +13,12 @@ from torch import Tensor
 from picp_fast.ops import dispatch
 from picp_fast.ops.dispatch import direct, unobserved
 from picp_fast.ops.fields import require_positive
-from picp_fast.ops.steady import cpu, multigrid, transpose
-from picp_fast.ops.steady.elements import Elements
-from picp_fast.ops.steady.multigrid import Failure, Goal
-from picp_fast.ops.steady.system import System
-from picp_fast.ops.steady.volumes import Volumes, stencil_of
-from picp_fast.ops.steady.walls import Line, Values, Wall, as_tensor, components, joined
+from picp_fast.physics.solvers import cpu, multigrid, transpose
+from picp_fast.physics.solvers.elements import Elements
+from picp_fast.physics.solvers.multigrid import Failure, Goal
+from picp_fast.physics.solvers.system import System
+from picp_fast.physics.solvers.volumes import Volumes, stencil_of
+from picp_fast.physics.solvers.walls import Line, Values, Wall, as_tensor, components, joined
 
 __all__ = [
     "Elements", "Goal", "Line", "System", "Values", "Volumes", "Wall",

@@ -1,0 +1,1 @@
+"""What the subpackages share. Nothing here is public."""
