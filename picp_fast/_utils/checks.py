@@ -34,7 +34,7 @@ def refuse_non_finite(values: Tensor, indices: Sequence[int], name: str) -> Tens
 def refuse_no_samples(count: int) -> None:
     if not count:
         raise ValueError(
-            "the data hold no samples: expected at least one (an iterator can be read only once)"
+            "the data hold no samples: expected at least one (an iterator is read only once)"
         )
 
 
