@@ -18,7 +18,8 @@ _SMALLEST_POOLED = 1 << 17  # below this, malloc keeps its pages
 def empty(shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """An uninitialised contiguous tensor on the device of `like`, and by default of its dtype."""
     dtype = dtype or like.dtype
-    if not like.is_cpu or (size := math.prod(shape) * dtype.itemsize) < _SMALLEST_POOLED:
+    size = math.prod(shape) * dtype.itemsize if like.is_cpu else 0
+    if size < _SMALLEST_POOLED or not native.available():
         return like.new_empty(shape, dtype=dtype)
     # Not a view, which autograd would not let users modify in place.
     return torch.frombuffer(native.pool().lend(size), dtype=dtype).resize_(shape)
@@ -26,4 +27,5 @@ def empty(shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) 
 
 def release_memory() -> None:
     """Return to the system the memory that is kept for the outputs of later CPU calls."""
-    native.pool().release()
+    if native.instruction_sets():
+        native.pool().release()

@@ -2,10 +2,12 @@
 
 import importlib
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
@@ -14,14 +16,25 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 _NO_TENSORS = {type(None), bool, int, float, tuple, list}  # asking whether one is a Tensor is slow
+_INSTALLED = find_spec("picp_fast_kernels") is not None
 _FROM_ENVIRONMENT = os.getenv("PICP_INSTRUCTION_SET")
 _forced = ContextVar("instruction_set", default=_FROM_ENVIRONMENT)
 
 
+def available() -> bool:
+    """Whether the C++ kernels were installed. If they were not, this warns once.
+
+    Kernels that were installed but do not load count as available, so that using them raises.
+    """
+    if not _INSTALLED and not torch.compiler.is_compiling():
+        _warn_once()
+    return _INSTALLED
+
+
 @cache
 def instruction_sets() -> tuple[str, ...]:
-    """The instruction sets that this processor can run, slowest first."""
-    return tuple(_load("baseline").instruction_sets())
+    """The instruction sets whose kernels this processor can run, slowest first; none without kernels."""
+    return tuple(_load("baseline").instruction_sets()) if _INSTALLED else ()
 
 
 def current_instruction_set() -> str:
@@ -59,6 +72,15 @@ def exported(value: Any) -> Any:
 def pool() -> ModuleType:
     """The library whose memory pool serves the kernels of every instruction set."""
     return _load(_checked(_FROM_ENVIRONMENT or instruction_sets()[-1]))
+
+
+@cache
+def _warn_once() -> None:
+    warnings.warn(
+        "picp_fast was installed without its C++ kernels, so CPU tensors take the portable path, which is "
+        "plain PyTorch and slower. For the kernels, install again from a wheel, or with GCC 12 or Clang 16.",
+        stacklevel=1,
+    )
 
 
 @cache
