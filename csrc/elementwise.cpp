@@ -33,7 +33,7 @@ PICP_INLINE Batch higher_derivative(const Batch& z, int order) {
   return batch_of([&](int i) PICP_INLINE_LAMBDA {
     Floats before = splat(peak), now = -peak * x[i];
     for (int n = 1; n < order - 1; ++n) before = std::exchange(now, -x[i] * now - float(n) * before);
-    return (float(order) * before + x[i] * now) * bell[i];
+    return (float(order) * before + x[i] * now) * bell[i] + zero_if_finite(z[i]);
   });
 }
 

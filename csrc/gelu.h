@@ -3,6 +3,7 @@
 // With a = |z| and the normal tail Q(a) = 2^p(a):
 //   gelu(z) = max(z, 0) - a Q(a),   gelu'(-a) = Q(a) r(a) = 1 - gelu'(a).
 // p and r are minimax fits on [0, 6], weighted by Q. Past 6, Q is under 1e-9.
+// As in torch, gelu(-inf) and every derivative at ±inf are NaN, so that an overflow does not pass unseen.
 #pragma once
 
 #include <algorithm>
@@ -44,6 +45,9 @@ PICP_INLINE Batch exp2(const Batch& x) {
   return batch_of([&](int i) PICP_INLINE_LAMBDA { return Floats(Bits(power[i]) + (Bits(whole[i]) << 23)); });
 }
 
+// 0 where z is finite, and NaN elsewhere.
+PICP_INLINE Floats zero_if_finite(Floats z) { return z - z; }
+
 class Gelu {
  public:
   PICP_INLINE explicit Gelu(const Batch& z)
@@ -53,14 +57,17 @@ class Gelu {
                               -0.000136937017f, -0.000186179956f, 3.93776281e-5f, -2.83490733e-6f))) {}
 
   PICP_INLINE Batch value() const {
-    return batch_of([&](int i) PICP_INLINE_LAMBDA { return max(Floats{}, z_[i]) - size_[i] * tail_[i]; });
+    return batch_of([&](int i) PICP_INLINE_LAMBDA {
+      const Floats positive_part = z_[i] - min(z_[i], Floats{});  // NaN at -inf
+      return positive_part - size_[i] * tail_[i];
+    });
   }
 
   PICP_INLINE Batch slope() const {
     const Batch r = polynomial(size_, 1.f, -0.797884869f, -0.636592717f, -0.109205973f, 0.0196879562f, -0.000586723987f,
                                -0.000714130091f, 0.000175453645f, -1.41677161e-5f);
     return batch_of([&](int i) PICP_INLINE_LAMBDA {
-      const Floats left = tail_[i] * r[i];
+      const Floats left = tail_[i] * r[i] + zero_if_finite(z_[i]);
       return z_[i] < 0 ? left : 1.f - left;
     });
   }
