@@ -6,8 +6,10 @@ from picp_fast.physics.diffusion import Diffusion
 from picp_fast.physics.elasticity import Elasticity
 from picp_fast.physics.evolution import Burgers, Vorticity
 from picp_fast.physics.fields import Channel
+from picp_fast.physics.protocol import STORABLE, Physics, arguments, equations, storable
 
 __all__ = [
+    "STORABLE",
     "Burgers",
     "Channel",
     "Diffusion",
@@ -16,6 +18,10 @@ __all__ = [
     "FiniteDifferences",
     "Neumann",
     "Periodic",
+    "Physics",
     "Robin",
     "Vorticity",
+    "arguments",
+    "equations",
+    "storable",
 ]

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from picp_fast.physics.fields import Field, VectorField, checked_field, checked_vector_field
+from picp_fast.physics.protocol import storable
 
 FACES = ("x-", "x+", "y-", "y+", "z-", "z+")
 _KINDS = "pf.Dirichlet(...), pf.Neumann(...), pf.Robin(...) or pf.Periodic()"
 
 
+@storable
 @dataclass(frozen=True)
 class Dirichlet:
     """u = value on the wall. In elasticity, a clamp."""
@@ -20,6 +22,7 @@ class Dirichlet:
         object.__setattr__(self, "value", checked_vector_field("a Dirichlet value", self.value))
 
 
+@storable
 @dataclass(frozen=True)
 class Neumann:
     """k ∂u/∂n = value on the wall, with n pointing outward: a positive value flows into the domain.
@@ -33,6 +36,7 @@ class Neumann:
         object.__setattr__(self, "value", checked_vector_field("a Neumann value", self.value))
 
 
+@storable
 @dataclass(frozen=True)
 class Robin:
     """k ∂u/∂n = transfer · (value - u) on the wall: exchange with surroundings that are at `value`.
@@ -48,6 +52,7 @@ class Robin:
         object.__setattr__(self, "value", checked_vector_field("a Robin value", self.value))
 
 
+@storable
 @dataclass(frozen=True)
 class Periodic:
     """The wall is joined to the opposite one. In the "node" layout, the last point repeats the first."""
@@ -71,6 +76,13 @@ def checked_boundary(boundary: object) -> Boundary:
         if isinstance(condition, Periodic) and not isinstance(boundary.get(opposite), Periodic):
             raise ValueError(f"boundary[{face!r}] is periodic, so boundary[{opposite!r}] must be too")
     return dict(boundary)
+
+
+def periodic_axes(boundary: Boundary) -> bool | tuple[bool, ...]:
+    """Whether the grid wraps around. If the boundary names its faces, one answer for each axis."""
+    if not isinstance(boundary, Mapping):
+        return isinstance(boundary, Periodic)
+    return tuple(isinstance(boundary[face], Periodic) for face in FACES[::2] if face in boundary)
 
 
 def conditions(boundary: Boundary, dimensions: int) -> list[Condition]:

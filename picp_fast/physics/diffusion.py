@@ -13,10 +13,12 @@ from picp_fast.physics.boundaries import Boundary, Dirichlet, checked_boundary
 from picp_fast.physics.domain import Domain
 from picp_fast.physics.fields import Field, checked_field, checked_solution, evaluate
 from picp_fast.physics.grid import Extent, Layout, checked_extent, checked_layout
+from picp_fast.physics.protocol import storable
 from picp_fast.physics.solvers import Volumes, as_tensor
 from picp_fast.physics.steady import Steady
 
 
+@storable
 @dataclass(frozen=True, eq=False)
 class Diffusion(Steady):
     """The residual f + div(k grad u) by finite volumes, in physical units and differentiable.

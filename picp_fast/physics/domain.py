@@ -1,15 +1,26 @@
 """An equation's boundary, layout and extent, put on the grid of a solution."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from picp_fast.ops.fields import positive
-from picp_fast.physics.boundaries import FACES, Boundary, Condition, Dirichlet, Periodic, Robin, conditions
+from picp_fast.physics.boundaries import (
+    FACES,
+    Boundary,
+    Condition,
+    Dirichlet,
+    Periodic,
+    Robin,
+    conditions,
+    periodic_axes,
+)
 from picp_fast.physics.fields import evaluate, evaluate_vector, is_uniform
-from picp_fast.physics.grid import Extent, Layout, lines
+from picp_fast.physics.grid import Extent, Layout, lines, positions
 from picp_fast.physics.solvers import Line, Wall, stencil_of
 
 _MOST_FRAMES = 64
@@ -20,6 +31,24 @@ class Frame(NamedTuple):
     walls: list[Wall]
     uniform: bool  # whether they hold numbers only
     stencil: Sequence[float]  # diffusion's, which holds only the walls' uniform values
+
+
+class OnGrid:
+    """What follows from an equation's `boundary`, `layout` and `extent` alone."""
+
+    if TYPE_CHECKING:
+        boundary: Boundary
+        layout: Layout
+        extent: Extent
+
+    @property
+    def periodic(self) -> bool | tuple[bool, ...]:
+        """Whether the grid wraps around. If the boundary names its faces, one answer for each axis."""
+        return periodic_axes(self.boundary)
+
+    def positions(self, grid: Sequence[int]) -> list[NDArray[np.float64]]:
+        """For each axis of a grid of that shape, the coordinates of its points."""
+        return positions(grid, self.layout, self.extent)
 
 
 class Domain:

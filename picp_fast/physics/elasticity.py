@@ -19,10 +19,12 @@ from picp_fast.physics.fields import (
     finite_number,
 )
 from picp_fast.physics.grid import Extent, checked_extent
+from picp_fast.physics.protocol import storable
 from picp_fast.physics.solvers import Elements, Values, as_tensor
 from picp_fast.physics.steady import Steady
 
 
+@storable
 @dataclass(frozen=True, eq=False)
 class Elasticity(Steady):
     """The residual f + div σ by bilinear or trilinear elements, in physical units and differentiable.
@@ -48,13 +50,15 @@ class Elasticity(Steady):
     extent: Extent = 1.0
     _domain: Domain = field(init=False, repr=False)
 
+    layout = "node"
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "stiffness", checked_field("stiffness", self.stiffness, positive=True))
         object.__setattr__(self, "load", checked_vector_field("load", self.load))
         object.__setattr__(self, "boundary", checked_boundary(self.boundary))
         object.__setattr__(self, "poisson", finite_number("poisson", self.poisson))
         object.__setattr__(self, "extent", checked_extent(self.extent))
-        object.__setattr__(self, "_domain", Domain(self.boundary, "node", self.extent))
+        object.__setattr__(self, "_domain", Domain(self.boundary, self.layout, self.extent))
         if not -1 < self.poisson < 0.5:
             raise ValueError(f"poisson must lie strictly between -1 and 0.5, got {self.poisson}")
         if self.plane not in ("stress", "strain"):

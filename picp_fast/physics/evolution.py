@@ -11,7 +11,7 @@ from picp_fast.ops.layer import without_autocast
 from picp_fast.physics import solvers
 from picp_fast.physics.boundaries import Boundary, Periodic, checked_boundary, conditions
 from picp_fast.physics.differences import FiniteDifferences
-from picp_fast.physics.domain import Domain
+from picp_fast.physics.domain import Domain, OnGrid
 from picp_fast.physics.fields import (
     Channel,
     Field,
@@ -22,6 +22,7 @@ from picp_fast.physics.fields import (
 )
 from picp_fast.physics.grid import Extent, Layout, checked_extent, checked_layout, lines
 from picp_fast.physics.marching import accelerate, march
+from picp_fast.physics.protocol import storable
 from picp_fast.physics.solvers import Volumes, as_tensor
 from picp_fast.physics.steady import data_norm
 from picp_fast.physics.waves import waves_for
@@ -30,13 +31,15 @@ _FIRST_CHANNEL = Channel(0)
 
 
 @dataclass(frozen=True, eq=False)
-class Evolution:
+class Evolution(OnGrid):
     viscosity: Field
     time_step: float
     initial: Field = _FIRST_CHANNEL
     forcing: Field = 0.0
     _: KW_ONLY
     extent: Extent = 1.0
+
+    variables = 1
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "viscosity", checked_field("viscosity", self.viscosity, positive=True))
@@ -92,6 +95,7 @@ class Evolution:
         return initial, viscosity, evaluate("forcing", self.forcing, x, snapshot)
 
 
+@storable
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Burgers(Evolution):
     """The residual f + (ν u_x)_x - (u²/2)_x - u_t, by central differences and the trapezoidal rule.
@@ -151,6 +155,7 @@ class Burgers(Evolution):
         return mean * self.time_step * squared, 0.5
 
 
+@storable
 @dataclass(frozen=True, eq=False)
 class Vorticity(Evolution):
     """The residual f + ν Δω - v · grad ω - ω_t of 2D incompressible flow on a periodic domain, spectrally.
@@ -161,6 +166,9 @@ class Vorticity(Evolution):
     Each wave weights a step's two ends so that its viscous decay is exact, however long the step. For slow
     decay that is the trapezoidal rule.
     """
+
+    boundary = Periodic()
+    layout = "node-open"
 
     def __call__(self, x: Tensor, u: Tensor) -> Tensor:
         u = self._solution(u)

@@ -9,9 +9,11 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from picp_fast.physics.protocol import storable
 from picp_fast.physics.solvers import Values
 
 
+@storable
 @dataclass(frozen=True)
 class Channel:
     """The field `scale * x[:, index] + offset` of the model's input `x`."""

@@ -4,6 +4,9 @@ import operator
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
+
 from picp_fast.physics.fields import finite_number
 from picp_fast.physics.solvers import Line
 
@@ -30,6 +33,13 @@ def _checked_length(length: object) -> float:
     if (checked := finite_number("extent", length)) <= 0:
         raise ValueError(f"extent must be a positive length, or one for each axis, got {length}")
     return checked
+
+
+def positions(
+    grid: Sequence[int], layout: Layout = "cell", extent: Extent = 1.0
+) -> list[NDArray[np.float64]]:
+    """For each axis, the coordinates of its points."""
+    return [(np.arange(line.points) + line.lower_gap) * line.spacing for line in lines(grid, layout, extent)]
 
 
 def lines(grid: Sequence[int], layout: Layout, extent: Extent) -> list[Line]:

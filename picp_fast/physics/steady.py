@@ -5,13 +5,14 @@ from torch import Tensor
 
 from picp_fast._utils.checks import checked_count
 from picp_fast.physics import solvers
+from picp_fast.physics.domain import OnGrid
 from picp_fast.physics.fields import positive_number
 from picp_fast.physics.solvers import Goal, System, Values
 
 _CHECK = Goal(cycles=2000, tolerance=1e-5, anchored=True)
 
 
-class Steady:
+class Steady(OnGrid):
     """A linear equation with a residual f - A u. None of these methods is differentiable."""
 
     def _solution(self, name: str, u: Tensor) -> Tensor:
