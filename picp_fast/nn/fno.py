@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from picp_fast import ops
 from picp_fast._utils.checks import checked_count
+from picp_fast._utils.private import has_global_hooks, has_hooks
 from picp_fast.nn.dropout import Dropout
-from picp_fast.nn.hooks import has_global_hooks, has_hooks
 from picp_fast.nn.spectral_conv import SpectralConv, checked_modes
 from picp_fast.ops.layer import check_field, without_autocast
 from picp_fast.ops.spectral import consuming_block

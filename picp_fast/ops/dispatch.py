@@ -10,11 +10,16 @@ from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
+from torch.jit import is_tracing  # type: ignore[attr-defined]
+
+from picp_fast._utils import private
 
 Backend = Literal["reference", "cpu", "triton"]
 
 LIBRARY = torch.library.Library("picp_fast", "DEF")
 UP_TO_FLOAT32 = (torch.float32, torch.bfloat16, torch.float16)
+
+transforms_active = private.transforms_active
 
 
 class _Forced(threading.local):
@@ -65,21 +70,13 @@ def choose(
     raise RuntimeError(f"the {forced!r} backend was forced but cannot run: {obstacle}")
 
 
-def transforms_active() -> bool:
-    """Whether torch.func or forward mode is at work, under which a registered op silently gives zeros."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-
-
 def is_eager() -> bool:
     """Whether no compiler, tracer or transform is at work, which should see plain code and no shortcut."""
-    return not (torch.compiler.is_compiling() or torch._C._is_tracing() or transforms_active())
+    return not (torch.compiler.is_compiling() or is_tracing() or transforms_active())
 
 
 def _rules_are_followed() -> bool:
-    if torch.compiler.is_compiling():
-        return False
-    transforms = torch._C._functorch.get_interpreter_stack() or ()
-    return all(t.key() != torch._C._functorch.TransformType.Functionalize for t in transforms)
+    return not torch.compiler.is_compiling() and private.transforms_follow_rules()
 
 
 def define(schema: str, run: Any, fake: Any) -> Any:
@@ -114,7 +111,7 @@ def _import(module: str) -> ModuleType:
 
 
 _PLAIN = Tensor, torch.nn.Parameter
-_is_batched = torch._C._functorch.is_legacy_batchedtensor
+_is_batched = private.is_legacy_batched
 
 
 def unobserved(*values: Tensor | float | None, constant: bool = False) -> bool:
@@ -122,12 +119,7 @@ def unobserved(*values: Tensor | float | None, constant: bool = False) -> bool:
 
     To be `constant` too, none may need a gradient.
     """
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._is_tracing()
-    ):
+    if torch.compiler.is_compiling() or private.modes_active() or is_tracing():
         return False
     constant = constant and torch.is_grad_enabled()
     for t in values:

@@ -8,6 +8,8 @@ import torch
 import triton
 from torch import Tensor
 
+from picp_fast._utils import private
+
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 _compiled: dict[Hashable, tuple[Any, list[Any]]] = {}
@@ -25,7 +27,7 @@ def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> Non
         kernel[(programs,)](*arguments, **constants)
         return
     device = arguments[0].get_device()
-    if device != torch._C._cuda_getDevice():
+    if device != private.current_cuda_device():
         with torch.cuda.device(device):
             launch(kernel, programs, *arguments, **constants)
         return
@@ -42,7 +44,7 @@ def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> Non
         compiled = _compile_and_run(kernel, programs, arguments, constants)
         _compiled[frozen] = compiled, [constants[name] for name in kernel.arg_names[len(arguments) :]]
     else:
-        found[0][programs, 1, 1](*values, *found[1], stream=torch._C._cuda_getCurrentRawStream(device))
+        found[0][programs, 1, 1](*values, *found[1], stream=private.current_cuda_stream(device))
 
 
 def _specialize(arguments: Sequence[Any], key: list[object]) -> list[Any]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from picp_fast._utils import private
 from picp_fast.ops import dispatch
 
 Gradients = Sequence[Tensor | None]
@@ -89,7 +90,7 @@ class FusedLayer:
             return (None,) * len(needed)
         wanted, tensors = needed[: self._tensors], ctx.saved_tensors
         # A graph that was traced for inference saved nothing.
-        batched = not torch.compiler.is_compiling() and torch._C._functorch.is_legacy_batchedtensor(g)
+        batched = not torch.compiler.is_compiling() and private.is_legacy_batched(g)
         if ctx.training and not (torch.is_grad_enabled() or dispatch.transforms_active() or batched):
             gradients = iter(self._backward_op(g, *tensors, *ctx.options, wanted, ctx.backend))
         else:
@@ -117,7 +118,7 @@ class FusedLayer:
 
 
 def _autocast_enabled(x: Tensor) -> bool:
-    return torch._C._is_any_autocast_enabled() and not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return private.any_autocast_enabled() and not x.is_meta and torch.is_autocast_enabled(x.device.type)
 
 
 def without_autocast(x: Tensor) -> AbstractContextManager[Any]:

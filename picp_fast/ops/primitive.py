@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from picp_fast._utils import private
 from picp_fast.ops import dispatch
 
 
@@ -78,7 +79,7 @@ class Primitive(ABC):
 
     def _jvp(self, ctx: Any, *changes: Tensor | None) -> Tensor:
         # Torch turns forward mode off in here, and an enclosing jvp would silently lose terms.
-        with forward_ad._set_fwd_grad_enabled(True):
+        with private.forward_mode_enabled():
             primals = [t if t is None else forward_ad.unpack_dual(t).primal for t in ctx.saved_tensors]
             terms = [
                 self.tangent(index, change, *primals, *ctx.options)

@@ -1,0 +1,114 @@
+"""Every use of a name that torch or Triton keeps private.
+
+Any release of theirs may drop one. Each therefore has a substitute: a slower public call, or the cautious
+answer, which turns a shortcut off. A missing name costs speed, and never the import or a right result.
+"""
+
+import pkgutil
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+MISSING: list[str] = []  # the names that this installation lacks
+
+
+def _find(name: str, substitute: Any = None) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        MISSING.append(name)
+        return substitute
+
+
+def _perhaps(*_: object) -> bool:
+    return True
+
+
+# What is watching a call, or changing its meaning.
+
+any_autocast_enabled: Callable[[], bool] = _find("torch._C:_is_any_autocast_enabled", _perhaps)
+is_legacy_batched: Callable[[Tensor], bool] = _find("torch._C:_functorch.is_legacy_batchedtensor", _perhaps)
+_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", _perhaps)
+_function_mode_enabled = _find("torch._C:_is_torch_function_mode_enabled", _perhaps)
+_functorch_active = _find("torch._C:_are_functorch_transforms_active", _perhaps)
+_functorch_stack = _find("torch._C:_functorch.get_interpreter_stack")
+_functionalize = _find("torch._C:_functorch.TransformType.Functionalize")
+_has_dual_levels = _find("torch.autograd.forward_ad:_current_level") is not None
+_set_forward_mode = _find("torch.autograd.forward_ad:_set_fwd_grad_enabled")
+
+
+def modes_active() -> bool:
+    """Whether a `TorchDispatchMode` or a `TorchFunctionMode` sees this thread's operations."""
+    return bool(_dispatch_modes() or _function_mode_enabled())
+
+
+def transforms_active() -> bool:
+    """Whether torch.func or forward mode is at work, under which a registered op silently gives zeros."""
+    return _functorch_active() or not _has_dual_levels or forward_ad._current_level >= 0
+
+
+def transforms_follow_rules() -> bool:
+    """Whether each active transform uses an `autograd.Function`'s rules. `functionalize` does not."""
+    if _functorch_stack is None or _functionalize is None or _set_forward_mode is None:
+        return False
+    return all(transform.key() != _functionalize for transform in _functorch_stack() or ())
+
+
+def forward_mode_enabled() -> AbstractContextManager[None]:
+    """Turns forward mode on again inside a `jvp` rule. It needs `transforms_follow_rules()`."""
+    return _set_forward_mode(True)
+
+
+def assume_constant_result(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing the compiler takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+# Hooks on modules.
+
+has_global_hooks: Callable[[], bool] = _find("torch.nn.modules.module:_has_any_global_hook", _perhaps)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling this module runs a forward or backward hook of its own."""
+    try:
+        forward = module._forward_hooks or module._forward_pre_hooks
+        return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+    except AttributeError:
+        return True
+
+
+# Recording a call's operations, for `accelerate`. Nothing below may be called unless `CAN_RECORD`.
+
+_missing_before = len(MISSING)
+TorchDispatchMode: Any = _find("torch.utils._python_dispatch:TorchDispatchMode", object)
+tree_leaves = _find("torch.utils._pytree:tree_leaves")
+tree_map_only = _find("torch.utils._pytree:tree_map_only")
+below_autograd = _find("torch._C:_AutoDispatchBelowAutograd")
+without_dispatch_modes = _find("torch.utils._python_dispatch:_disable_current_modes")
+without_last_function_mode = _find("torch.overrides:_pop_mode_temporarily")
+saved_tensors_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks")
+included_dispatch_keys = _find("torch._C:_dispatch_tls_local_include_set")
+excluded_dispatch_keys = _find("torch._C:_dispatch_tls_local_exclude_set")
+forced_dispatch_keys = _find("torch._C:_ForceDispatchKeyGuard")
+CAN_RECORD = len(MISSING) == _missing_before
+
+
+def is_mutating(op: Any) -> bool:
+    """Whether an operator of `torch.ops` writes to one of its arguments."""
+    return getattr(getattr(op, "_schema", None), "is_mutable", True)
+
+
+# CUDA, where the public calls take as long as a small kernel does. A build without CUDA has neither.
+
+current_cuda_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+current_cuda_stream: Callable[[int], int] = getattr(
+    torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
+)
