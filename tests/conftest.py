@@ -1,6 +1,7 @@
 import os
 from contextlib import ExitStack
 
+import numpy
 import pytest
 import torch
 
@@ -54,6 +55,7 @@ def device(request):
         if request.param == "triton":
             pytest.importorskip("triton")
             stack.enter_context(pf.backend("triton"))
+            stack.enter_context(numpy.errstate(all="ignore"))  # the interpreter would warn of each inf - inf
             yield torch.device("cuda" if GPU else "cpu")
         else:
             stack.enter_context(pf.backend("cpu"))

@@ -30,6 +30,8 @@ def _perhaps(*_: object) -> bool:
     return True
 
 
+EXTENSION_FILE: str | None = _find("torch._C:__file__")  # a library that links to all of torch's others
+
 # What is watching a call, or changing its meaning.
 
 any_autocast_enabled: Callable[[], bool] = _find("torch._C:_is_any_autocast_enabled", _perhaps)

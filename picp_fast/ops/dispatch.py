@@ -1,10 +1,15 @@
-"""Decides, call by call, on an op's backend, and on whether it may skip torch's dispatcher."""
+"""Decides, call by call, on an op's backend, and on whether it may skip torch's dispatcher.
+
+An op runs on its kernels where it has some, and on its reference, in plain PyTorch, everywhere else.
+"""
 
 import importlib
+import operator
 import threading
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any, Literal, get_args
 
@@ -13,11 +18,13 @@ from torch import Tensor
 from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 from picp_fast._utils import private
+from picp_fast.ops import native
 
 Backend = Literal["reference", "cpu", "triton"]
 
 LIBRARY = torch.library.Library("picp_fast", "DEF")
 UP_TO_FLOAT32 = (torch.float32, torch.bfloat16, torch.float16)
+OLDEST_CARD = (8, 0)  # the compute capability from which Triton supports NVIDIA's GPUs
 
 transforms_active = private.transforms_active
 
@@ -35,7 +42,11 @@ _forced = _Forced()
 def backend(name: Backend) -> Iterator[None]:
     """Force the ops that this thread calls onto one backend. A call that cannot run there raises.
 
-    A backward pass follows its forward pass, inside the context or after it.
+    `name` is "cpu" for the C++ kernels, "triton" for the GPU kernels, or "reference" for plain PyTorch,
+    which runs on any device. A backward pass follows its forward pass, inside the context or after it.
+
+        with pf.backend("reference"):
+            expected = model(x)
     """
     if name not in get_args(Backend):
         raise ValueError(f"unknown backend {name!r}: expected one of {', '.join(get_args(Backend))}")
@@ -54,13 +65,19 @@ def choose(
     A `transformable` op has rules for forward mode and torch.func.
     """
     forced = _forced.name
-    if forced == "reference":
-        return forced
+    if forced == "reference" or (forced is None and torch.compiler.is_exporting()):
+        return "reference"
     obstacle = None
     if x.dtype not in dtypes:
         obstacle = f"it has no kernel for {x.dtype}"
     elif not (x.is_cpu or (x.is_cuda and forced != "cpu")):
         obstacle = f"the tensor is on {x.device}"
+    elif x.is_cpu and forced != "triton" and not native.available():
+        obstacle = "the C++ kernels were not built"
+    elif x.is_cuda and not _triton_supports(x.device):
+        obstacle = "it needs Triton, and an NVIDIA GPU of compute capability 8.0 or later"
+    elif is_tracing():
+        obstacle = "torch.jit.trace cannot record the kernels"
     elif transforms_active() and not (transformable and _rules_are_followed()):
         obstacle = "this torch.func transform or forward-mode derivative needs the reference"
     if obstacle is None:
@@ -68,6 +85,38 @@ def choose(
     if forced is None:
         return "reference"
     raise RuntimeError(f"the {forced!r} backend was forced but cannot run: {obstacle}")
+
+
+@private.assume_constant_result
+def _triton_supports(device: torch.device) -> bool:
+    return _is_supported_card(device)  # the compiler would look through a cache, but not through this
+
+
+@cache
+def _is_supported_card(device: torch.device) -> bool:
+    if torch.version.hip or find_spec("triton") is None:  # AMD's GPUs are "cuda" devices too
+        return False
+    return torch.cuda.get_device_capability(device) >= OLDEST_CARD
+
+
+def float64_device(device: torch.device) -> torch.device:
+    """Where to do float64 arithmetic for tensors on `device`. Some, such as Apple's GPUs, have none."""
+    return device if device.type in ("cpu", "cuda", "meta") else torch.device("cpu")
+
+
+def widened(x: Tensor) -> Tensor:
+    """x in float64, on its `float64_device`."""
+    return x.to(float64_device(x.device)).double()
+
+
+def exporting() -> bool:
+    """Whether torch.export, torch.onnx.export or torch.jit.trace is recording this call."""
+    return torch.compiler.is_exporting() or is_tracing()
+
+
+def shape_of(x: Tensor) -> tuple[int, ...]:
+    """x's shape, for Python to decide on. Under torch.jit.trace, `x.shape` holds tensors."""
+    return tuple(map(operator.index, x.shape)) if is_tracing() else x.shape
 
 
 def is_eager() -> bool:

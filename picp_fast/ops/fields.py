@@ -13,7 +13,7 @@ def packed(fields: Tensor) -> Tensor:
 
 def positive(name: str, k: Tensor) -> Tensor:
     """`k`, if it is positive and finite. If not, this raises, or where nothing can, puts NaN there."""
-    if torch.compiler.is_compiling() or dispatch.transforms_active() or k.is_meta or dispatch.capturing(k):
+    if not dispatch.is_eager() or k.is_meta or dispatch.capturing(k):
         return k.where(_is_valid(k), torch.nan)
     require_positive(name, k)
     return k
@@ -26,9 +26,9 @@ def require_positive(name: str, k: Tensor) -> None:
     if least > 0 and most < torch.inf:
         return
     first = torch.unravel_index(_is_valid(k).flatten().byte().argmin(), k.shape)
-    field, _, *point = map(int, first)
+    sample, _, *point = map(int, first)
     raise ValueError(
-        f"the {name} must be positive and finite, but is {k[first].item():g} in field {field} of "
+        f"the {name} must be positive and finite, but is {k[first].item():g} in sample {sample} of "
         f"the batch, at point {tuple(point)}. It must be in physical units: not normalised, not a "
         "logarithm. For a mask, give pf.Channel a scale and an offset."
     )

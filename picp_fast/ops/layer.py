@@ -67,7 +67,7 @@ class FusedLayer:
         parameters = [p if p is None else _converted(p, precise) for p in parameters]
         x = _converted(x, dtype if backend == "triton" else precise)
         with without_autocast(x):
-            if backend == "reference" or len(x) == 0:
+            if backend == "reference" or x.shape[0] == 0:
                 return self._reference(x.to(precise), *parameters, *options).to(dtype)
             if dispatch.transforms_active():
                 return self._composed(x, *parameters, *options, backend).to(dtype)
@@ -118,7 +118,9 @@ class FusedLayer:
 
 
 def _autocast_enabled(x: Tensor) -> bool:
-    return private.any_autocast_enabled() and not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    if not private.any_autocast_enabled():
+        return False
+    return torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
 
 
 def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
@@ -152,14 +154,15 @@ def check_field(x: Tensor, channels: int, axes: int | None = None) -> None:
         raise TypeError(f"expected a floating-point input, got {x.dtype}")
     if x.layout != torch.strided or x.is_nested:
         raise TypeError("expected a dense tensor, got a sparse or nested one")
-    if x.ndim < 3 or x.shape[1] != channels or (axes is not None and x.ndim != axes + 2) or 0 in x.shape[1:]:
+    shape = dispatch.shape_of(x)
+    if x.ndim < 3 or shape[1] != channels or (axes is not None and x.ndim != axes + 2) or 0 in shape[1:]:
         grid = "*grid" if axes is None else ", ".join(f"n{axis + 1}" for axis in range(axes))
         raise ValueError(
             f"expected an input of shape (batch, {channels}, {grid}), channels first and with at least one "
-            f"point, got {tuple(x.shape)}"
+            f"point, got {tuple(shape)}"
         )
 
 
 def check_parameter(name: str, parameter: Tensor | None, *shape: int) -> None:
-    if parameter is not None and parameter.shape != shape:
+    if parameter is not None and dispatch.shape_of(parameter) != shape:
         raise ValueError(f"expected a {name} of shape {shape}, got {tuple(parameter.shape)}")

@@ -98,7 +98,8 @@ def gelu(z: tl.tensor) -> tl.tuple:
     r = ((-1.41677161e-5 * a + 0.000175453645) * a - 0.000714130091) * a - 0.000586723987
     r = (((r * a + 0.0196879562) * a - 0.109205973) * a - 0.636592717) * a - 0.797884869
     left = tail * (r * a + 1.0)
-    return tl.maximum(z, 0.0) - a * tail, tl.where(z < 0, left, 1.0 - left)
+    # As in torch, the value at -inf is NaN, and so is the slope at either infinity.
+    return z - tl.minimum(z, 0.0) - a * tail, tl.where(z < 0, left, 1.0 - left) + (z - z)
 
 
 @triton.jit

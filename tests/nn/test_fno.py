@@ -114,7 +114,7 @@ def test_exported_model_runs_and_differentiates(traced_with_gradients):
     model, x = small_fno(), torch.randn(2, 2, 8, 8)
     with torch.set_grad_enabled(traced_with_gradients):
         exported = torch.export.export(model, (x,)).module()
-    assert torch.equal(exported(x), model(x))
+    assert relative_error(exported(x), model(x)) < 1e-5
     assert max(map(relative_error, gradients(exported, x), gradients(model, x))) < 1e-5
 
 

@@ -54,6 +54,28 @@ def operands(batch, inputs, outputs, grid, modes, block):
     ]
 
 
+def by_fft(x, weight, skip=None, bias=None, gelu=False, shape=None):
+    """The oracle of `spectral_conv`: torch's full FFTs, with none of our tables."""
+    grid, axes = x.shape[2:], tuple(range(2, x.ndim))
+    shape, weight, kept = shape or grid, torch.view_as_complex(weight), []
+    for axis, size in zip(axes, map(min, grid, shape), strict=True):
+        count = weight.shape[axis]
+        k = torch.arange(count) - (count // 2 if axis < axes[-1] else 0)
+        held = (-size <= 2 * k) & (2 * k < size + (axis == axes[-1]))
+        weight = weight.index_select(axis, held.nonzero()[:, 0])
+        kept.append(k[held])
+    corner = (..., *torch.meshgrid(kept, indexing="ij"))
+    mixed = torch.einsum("bi...,io...->bo...", torch.fft.rfftn(x, dim=axes, norm="forward")[corner], weight)
+    # irfftn doubles each frequency but its own grid's 0 and Nyquist. A wave must keep the input's amplitude.
+    counted = [torch.where(2 * kept[-1] % size == 0, 1.0, 2.0) for size in (grid[-1], shape[-1])]
+    spectrum = mixed.new_zeros(*mixed.shape[:2], *shape[:-1], shape[-1] // 2 + 1)
+    spectrum[corner] = mixed * (counted[0] / counted[1])
+    y = torch.fft.irfftn(spectrum, shape, axes, norm="forward")
+    y = y if skip is None else y + torch.einsum("oi,bi...->bo...", skip, x)
+    y = y if bias is None else y + bias.view(-1, *[1] * len(axes))
+    return torch.nn.functional.gelu(y) if gelu else y
+
+
 def layer(inputs, outputs):
     return [torch.randn(outputs, inputs) / math.sqrt(inputs), torch.randn(outputs)]
 

@@ -198,7 +198,7 @@ def test_coefficients_whose_products_leave_float32(device, unit):
 def test_a_bad_coefficient_is_named(device, value, row, column):
     physics, (x, u) = random_physics(2, 0), (t.to(device) for t in random_fields(3, (5, 37)))
     x[2, 0, row, column] = value
-    message = rf"coefficient must be positive and finite, but is {value:g} in field 2 .* \({row}, {column}\)"
+    message = rf"coefficient must be positive and finite, but is {value:g} in sample 2 .* \({row}, {column}\)"
     with pytest.raises(ValueError, match=message):
         physics(x, u)
     with pytest.raises(ValueError, match=message):

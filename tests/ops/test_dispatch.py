@@ -3,12 +3,15 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import picp_fast as pf
 from picp_fast.ops import dispatch, native
+from tests.nn.support import small_fno
+from tests.support import relative_error
 
 
 def python(code, **environment):
@@ -74,5 +77,45 @@ def test_start_up_loads_one_instruction_set_and_no_large_library():
     assert not modules & {"matplotlib", "scipy", "triton", "torch._dynamo"}
 
 
-def test_a_missing_extension_is_an_error():
+def test_a_broken_extension_is_an_error():
     assert "C++ kernels did not load" in python("sys.modules['picp_fast_kernels'] = None; layer(x)").stderr
+
+
+def test_without_an_extension_the_reference_runs_and_says_so_once(monkeypatch):
+    model, x = small_fno(dropout=0.1).eval(), torch.randn(2, 2, 8, 8)
+    expected = model(x)
+    monkeypatch.setattr(native, "_INSTALLED", False)
+    monkeypatch.setattr(native, "call", None)
+    native._warn_once.cache_clear()
+    with pytest.warns(match="portable") as caught, torch.no_grad():
+        results = model(x), model.train()(x), pf.ops.kth_value(x, 1)
+    assert len(caught) == 1
+    assert relative_error(results[0], expected) < 1e-5
+    with pf.backend("cpu"), pytest.raises(RuntimeError, match="were not built"):
+        model(x)
+
+
+@pytest.mark.parametrize(
+    ("capability", "hip", "triton", "expected"),
+    [
+        pytest.param((7, 0), None, True, "reference", id="V100"),
+        pytest.param((7, 5), None, True, "reference", id="T4"),
+        pytest.param((8, 0), None, True, "triton", id="A100"),
+        pytest.param((12, 0), None, True, "triton", id="RTX 5090"),
+        pytest.param((9, 0), None, False, "reference", id="H100 without Triton"),
+        pytest.param((9, 4), "7.0", True, "reference", id="MI300"),
+    ],
+)
+def test_only_cards_that_triton_supports_get_its_kernels(
+    monkeypatch, request, capability, hip, triton, expected
+):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(dispatch, "find_spec", lambda name: triton or None)
+    dispatch._is_supported_card.cache_clear()
+    request.addfinalizer(dispatch._is_supported_card.cache_clear)
+    x = SimpleNamespace(dtype=torch.float32, is_cpu=False, is_cuda=True, device=torch.device("cuda", 0))
+    assert dispatch.choose(x) == expected
+    if expected == "reference":
+        with pf.backend("triton"), pytest.raises(RuntimeError, match=r"capability 8\.0"):
+            dispatch.choose(x)

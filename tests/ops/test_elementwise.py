@@ -25,10 +25,19 @@ def test_gelus_derivatives_are_torchs(device):
         assert ((ours - exact).abs() <= 1e-6 * (exact.abs() + exact[400:800].abs().max())).all()
 
 
-def test_gelus_derivatives_keep_a_nan(device):
-    z = torch.tensor([1.0, torch.nan], device=device)
-    for result in derivatives(lambda z: gelu(z, dispatch.choose(z)), z, orders=3):
-        assert result.isnan().tolist() == [False, True]
+def test_gelu_and_its_derivatives_are_torchs_where_z_is_not_finite(device):
+    z = torch.tensor([1.0, torch.nan, -torch.inf, torch.inf], device=device)
+    actual = derivatives(lambda z: gelu(z, dispatch.choose(z)), z, orders=3)
+    expected = derivatives(functional.gelu, z.detach().cpu().double(), orders=3)
+    torch.testing.assert_close([t.cpu() for t in actual], [t.float() for t in expected], equal_nan=True)
+
+
+def test_fused_layers_do_not_hide_minus_infinity(device):
+    x, one = torch.ones(1, 1, 8, device=device), torch.ones(1, 1, device=device)
+    bias = -torch.inf * one[0]
+    assert pf.ops.spectral_conv(x, x.new_ones(1, 1, 2, 2), one, bias, gelu=True).isnan().all()
+    assert pf.ops.mlp(x, one, bias, one, one[0]).isnan().all()
+    assert pf.ops.mlp(x, one, one[0], one, bias, x, one[0], gelu=True).isnan().all()
 
 
 def seeded_dropout(x, p=0.3):

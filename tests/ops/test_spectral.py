@@ -7,8 +7,8 @@ import torch
 
 import picp_fast as pf
 from picp_fast.ops import spectral_conv
-from tests.ops.support import operands
-from tests.support import assert_matches_reference, relative_error
+from tests.ops.support import Calls, by_fft, operands
+from tests.support import assert_matches_reference, on_reference, relative_error
 
 
 def by_definition(x, weight):
@@ -37,21 +37,67 @@ def by_definition(x, weight):
         ((4, 5, 6), (4, 3, 4)),
     ],
 )
-def test_reference_is_the_definition(grid, modes):
+def test_reference_and_oracle_are_the_definition(grid, modes):
     x, weight = (t.double() for t in operands(2, 3, 2, grid, modes, block=False))
+    assert relative_error(by_fft(x, weight), by_definition(x, weight)) < 1e-13
     assert relative_error(spectral_conv(x, weight), by_definition(x, weight)) < 1e-13
 
 
-@pytest.mark.parametrize("seed", range(36))
-def test_random_shapes_match_reference(device, seed):
+def random_operands(seed):
     rng = random.Random(seed)
     axes, block = 1 + seed % 3, seed % 4 > 0
     sizes = [[1, 2, 17, 64, 97, 260, 531], [1, 2, 5, 13, 16, 31, 40, 67], [1, 2, 3, 7, 8, 11, 18]][axes - 1]
     grid = [rng.choice(sizes) for _ in range(axes)]
     modes = [rng.choice([1, 2, 3, 8, 12, 19]) for _ in range(axes)]
     channels = [rng.choice([1, 2, 3, 5, 7]) for _ in range(2)]
-    inputs = operands(rng.choice([1, 2, 5]), *channels, grid, modes, block)
-    assert_matches_reference(partial(spectral_conv, gelu=seed % 4 > 1), inputs, device)
+    return operands(rng.choice([1, 2, 5]), *channels, grid, modes, block)
+
+
+@pytest.mark.parametrize("seed", range(36))
+def test_random_shapes_match_reference(device, seed):
+    assert_matches_reference(partial(spectral_conv, gelu=seed % 4 > 1), random_operands(seed), device)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.float32, 1e-5)])
+@pytest.mark.parametrize("seed", range(40))
+def test_reference_matches_torchs_fft(seed, dtype, tolerance):
+    many_modes = [((600,), (300,)), ((601,), (41,)), ((420, 4), (410, 3)), ((5, 7, 100), (4, 8, 51))]
+    tensors = random_operands(seed) if seed < 36 else operands(2, 2, 3, *many_modes[seed - 36], block=True)
+    results = []
+    for function, precision in (spectral_conv, dtype), (by_fft, torch.float64):
+        leaves = [t.to(precision, copy=True).requires_grad_() for t in tensors]
+        y = on_reference(function, *leaves, gelu=seed % 4 > 1)
+        results.append([y, *torch.autograd.grad(y.square().sum(), leaves)])
+    assert max(map(relative_error, *results)) < tolerance
+
+
+@pytest.mark.parametrize("shape", [(16, 5), (3, 12), (1, 1), (8, 16)])
+def test_resizing_reference_matches_torchs_fft(shape):
+    x, weight = (t.double() for t in operands(2, 2, 3, (8, 8), (8, 5), block=False))
+    assert (
+        relative_error(spectral_conv(x, weight, output_shape=shape), by_fft(x, weight, shape=shape)) < 1e-13
+    )
+
+
+def test_reference_is_real_matrix_products():
+    with Calls() as calls:
+        on_reference(spectral_conv, *operands(2, 3, 2, (6, 7, 8), (4, 4, 3), block=True), gelu=True)
+    assert "aten::bmm" in calls.names
+    assert not [name for name in calls.names if "fft" in name or "complex" in name or "picp" in name]
+
+
+def test_tables_first_made_under_a_transform_or_a_mode_serve_later_calls():
+    for size, first in enumerate([torch.func.jacrev, torch.inference_mode(), torch.device("meta")], start=21):
+        x, weight = (t.double() for t in operands(1, 1, 1, (size,), (3,), block=False))
+        if isinstance(first, torch.device):
+            with first:
+                spectral_conv(x, weight)
+        else:
+            first(spectral_conv)(x, weight)
+        gradients = [
+            torch.autograd.grad(f(x.requires_grad_(), weight).sum(), x)[0] for f in (spectral_conv, by_fft)
+        ]
+        assert relative_error(*gradients) < 1e-13
 
 
 @pytest.mark.parametrize(

@@ -105,5 +105,5 @@ def test_a_bad_stiffness_is_named(device, place):
     x, u = torch.ones(2, 1, 3, 4, 19, device=device), torch.ones(2, 3, 3, 4, 19, device=device)
     x[1, 0][place] = 0
     for call in pf.Elasticity(K), pf.Elasticity(K).estimate_error:
-        with pytest.raises(ValueError, match=rf"stiffness must be positive.*field 1.*{place}"):
+        with pytest.raises(ValueError, match=rf"stiffness must be positive.*sample 1.*{place}"):
             call(x, u)

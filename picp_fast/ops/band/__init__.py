@@ -14,7 +14,7 @@ _SUMS = 9
 def bounds(low: Tensor, high: Tensor, scale: Tensor, q: Tensor) -> tuple[Tensor, Tensor]:
     """low - q · scale and high + q · scale, rounded outward.
 
-    `low` and `high` are (fields, channels, *grid), and the others broadcast to that. q has their type.
+    `low` and `high` are (samples, channels, *grid), and the others broadcast to that. q has their type.
     """
     backend = _backend(low, high, scale)
     if backend == "reference":
@@ -25,15 +25,20 @@ def bounds(low: Tensor, high: Tensor, scale: Tensor, q: Tensor) -> tuple[Tensor,
 def band_sums(
     lower: Tensor, upper: Tensor, prediction: Tensor, y: Tensor, mask: Tensor | None, interior: Tensor | None
 ) -> Tensor:
-    """(fields, channels, 9) in float64, over the points in `mask`. `interior` has the shape of the grid.
+    """(samples, channels, 9) in float64, over the points in `mask`. `interior` has the shape of the grid.
 
     They are the numbers of points and of covered ones; the same in the interior; and the sums of the width,
     its square, the distance by which y is missed, the squared error and the squared y.
+
+    The sums of a device that has no float64 are taken, and stay, on the CPU.
     """
+    device = dispatch.float64_device(y.device)
+    if device != y.device:
+        lower, upper, prediction, y = (tensor.to(device) for tensor in (lower, upper, prediction, y))
     backend = _backend(lower, prediction, y)
     lower, upper, prediction, y = (_rows(tensor, y) for tensor in (lower, upper, prediction, y))
-    mask = None if mask is None else mask.reshape(y.shape)
-    interior = None if interior is None else interior.to(y.device).flatten()
+    mask = None if mask is None else mask.to(device).reshape(y.shape)
+    interior = None if interior is None else interior.to(device).flatten()
     operands = lower, upper, prediction, y, mask, interior
     return reference.band_sums(*operands) if backend == "reference" else _BAND_SUMS(*operands, backend)
 
@@ -46,7 +51,7 @@ def _backend(*tensors: Tensor) -> str:
 
 
 def _rows(values: Tensor, like: Tensor) -> Tensor:
-    """(fields or 1, channels or 1, points or 1), of what broadcasts to `like`."""
+    """(samples or 1, channels or 1, points or 1), of what broadcasts to `like`."""
     shape = (1,) * (like.ndim - values.ndim) + values.shape
     if (points := torch.Size(shape[2:]).numel()) not in (1, like.shape[2:].numel()):
         values, points = values.expand(*shape[:2], *like.shape[2:]), like.shape[2:].numel()

@@ -5,14 +5,24 @@ import math
 import torch
 from torch import Tensor
 
+from picp_fast.ops import dispatch
+
 
 def bounds(low: Tensor, high: Tensor, scale: Tensor, q: Tensor) -> tuple[Tensor, Tensor]:
     """Rounded outward, so that a point whose score equals q is covered."""
-    infinity = low.new_full((), math.inf)
-    q = q.nextafter(infinity)
+    q = _stepped(q, 1)
     # Eight roundings lie between the score that was ranked and this product, a GPU's division among them.
     radius = q.add(q.abs(), alpha=8 * torch.finfo(q.dtype).eps) * scale
-    return (low - radius).nextafter_(-infinity), (high + radius).nextafter_(infinity)
+    return _stepped(low - radius, -1), _stepped(high + radius, 1)
+
+
+def _stepped(x: Tensor, sign: int) -> Tensor:
+    """The next number above or below x. ONNX has no such op, so an export may step a little further."""
+    if not dispatch.exporting():
+        return x.nextafter(x.new_full((), sign * math.inf))
+    limits = torch.finfo(x.dtype)
+    step = (x.abs() * limits.eps).clamp(limits.tiny, limits.max * limits.eps)
+    return x.clamp(min=limits.min) + step if sign > 0 else x.clamp(max=limits.max) - step
 
 
 def band_sums(

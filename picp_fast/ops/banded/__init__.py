@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from picp_fast.ops import dispatch, memory
+from picp_fast.ops import constants, dispatch, memory
 from picp_fast.ops.banded import reference
 
 
@@ -19,10 +19,6 @@ class Banded(NamedTuple):
     weights: Tensor
     transposed_columns: Tensor
     transposed_weights: Tensor
-
-
-# A CUDA graph keeps the addresses of tables, so they must outlive the cache that they came from.
-_in_graphs: dict[int, Banded] = {}
 
 
 def from_entries(
@@ -37,7 +33,9 @@ def from_entries(
     from scipy import sparse
 
     matrix = sparse.coo_array((values.ravel(), (rows.ravel(), columns.ravel())), shape=shape)
-    return Banded(*_tables(matrix.tocsr(), dtype, device), *_tables(matrix.T.tocsr(), dtype, device))
+    return constants.built_apart(
+        lambda: Banded(*_tables(matrix.tocsr(), dtype, device), *_tables(matrix.T.tocsr(), dtype, device))
+    )
 
 
 def _tables(matrix: Any, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -47,16 +45,14 @@ def _tables(matrix: Any, dtype: torch.dtype, device: torch.device) -> tuple[Tens
     # A short row repeats its last column with no weight, so that a NaN elsewhere cannot reach it.
     entry = np.where(counts > 0, matrix.indptr[:-1] + np.minimum(tap, counts - 1), -1)
     columns, weights = np.append(matrix.indices, 0)[entry], np.append(matrix.data, 0)[entry] * (tap < counts)
-    with torch.inference_mode(False):  # callers cache the tables, and may train later
-        places = torch.tensor(columns, dtype=torch.int32, device=device)
-        return places, torch.tensor(weights, dtype=dtype, device=device)
+    places = torch.tensor(columns, dtype=torch.int32, device=device)
+    return places, torch.tensor(weights, dtype=dtype, device=device)
 
 
 def multiply(matrix: Banded, x: Tensor, dim: int, scale: float = 1.0) -> Tensor:
     """The product times `scale`. `dim` is not negative, and the tables have the type and device of `x`."""
     backend = dispatch.choose(x)
-    if dispatch.capturing(x):
-        _in_graphs[id(matrix.columns)] = matrix
+    constants.used_on(x, matrix)
     if backend == "reference":
         return scale * reference.multiply(x, dim, *matrix[:2])
     return (_run if dispatch.direct(x) else _MULTIPLY)(x, dim, scale, *matrix, backend)

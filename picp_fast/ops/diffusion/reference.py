@@ -11,16 +11,20 @@ from picp_fast.ops.diffusion.stencil import Axis, Weights, unflatten
 def residual(
     u: Tensor, k: Tensor, source: Tensor | float, stencil: Sequence[float], harmonic: bool
 ) -> Tensor:
-    balance, mismatch = torch.zeros_like(u) + source, torch.zeros_like(u)
+    total, mismatch = (
+        source if isinstance(source, Tensor) else torch.full_like(u, source),
+        torch.zeros_like(u),
+    )
     for dim, axis in enumerate(unflatten(stencil), start=2 - u.ndim):
         (u0, u1), (k0, k1) = _sides(u, dim), _sides(k, dim)
-        wall = torch.zeros_like(u.narrow(dim, 0, 1))
-        inflow = torch.diff(face_mean(k0, k1, harmonic) * (u1 - u0), dim=dim, prepend=wall, append=wall)
+        closed = torch.zeros_like(u.narrow(dim, 0, 1))  # the boundary's flux is in the weights
+        before, after = _sides(torch.cat([closed, face_mean(k0, k1, harmonic) * (u1 - u0), closed], dim), dim)
+        inflow = after - before
 
         scale, conductance, ghost, supply = _weights(axis, dim, u)
         term = scale * inflow + conductance * k * (ghost - u) + supply
-        balance, mismatch = balance + term, mismatch + torch.where(scale == 0, term, 0)
-    return torch.where(pinned(stencil, u), mismatch, balance)
+        total, mismatch = total + term, mismatch + torch.where(scale == 0, term, 0)
+    return torch.where(pinned(stencil, u), mismatch, total)
 
 
 def face_mean(k0: Tensor, k1: Tensor, harmonic: bool) -> Tensor:
@@ -47,10 +51,9 @@ def _sides(field: Tensor, dim: int) -> tuple[Tensor, Tensor]:
 
 def _weights(axis: Axis, dim: int, u: Tensor) -> list[Tensor]:
     """The members of `Weights` at each point of an axis, shaped to broadcast against `u`."""
-    members = []
-    for first, inner, last in zip(axis.first, Weights(axis.scale), axis.last, strict=True):
-        member = u.new_full((u.shape[dim],) + (1,) * (-1 - dim), inner)
-        member[:1].fill_(first)
-        member[-1:].fill_(last)
-        members.append(member)
-    return members
+    point = torch.arange(u.shape[dim], device=u.device).view(-1, *[1] * (-1 - dim))
+    at_first, at_last = point == 0, point == u.shape[dim] - 1
+    return [
+        u.new_full(point.shape, inner).masked_fill(at_first, first).masked_fill(at_last, last)
+        for first, inner, last in zip(axis.first, Weights(axis.scale), axis.last, strict=True)
+    ]

@@ -22,7 +22,7 @@ class Weights(NamedTuple):
 class Axis(NamedTuple):
     """The weights of an axis's first point, of its last, and the scale of all between them.
 
-    On an axis of one point, `first` and `last` are equal, and each stands for both walls.
+    On an axis of one point, `first` and `last` are equal, and each stands for both ends.
     """
 
     first: Weights

@@ -1,4 +1,4 @@
-"""The residual of linear elasticity, load - K u / volume at each node, with all walls free of traction.
+"""The residual of linear elasticity, load - K u / volume at each node, with the boundary free of traction.
 
 `u` and `load` are (batch, d, *nodes) on a grid of d = 2 or 3 axes. Young's modulus is (batch, 1, *grid), on
 the nodes or on the elements, and is not checked. `element.py` describes the element.

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from picp_fast.ops import dispatch, memory
 from picp_fast.ops.elementwise import reference
@@ -22,6 +23,8 @@ def dropout(x: Tensor, p: float) -> Tensor:
     The mask is a hash of each value's position under keys from torch's generator. It is the same on every
     backend and thread count, and the backward pass makes it again and does not store it.
     """
+    if dispatch.exporting():  # other runtimes know dropout, and have generators of their own
+        return functional.dropout(x, p)
     keys = torch.randint(-(2**31), 2**31, (3,), dtype=torch.int32, device=x.device)
     threshold, scale = min(round(p * 2**32), 2**32 - 1) - 2**31, 1 / (1 - p) if p < 1 else 0.0
     backend = dispatch.choose(x, transformable=True)

@@ -21,7 +21,7 @@ def _gelu_derivative(
     if ORDER < 2:
         y = triton_math.gelu(x)[ORDER]
     else:
-        x = tl.clamp(x, -13.0, 13.0, propagate_nan=tl.PropagateNan.ALL)
+        x = tl.clamp(x, -13.0, 13.0, propagate_nan=tl.PropagateNan.ALL) + (x - x)  # NaN at infinity
         before = 0.39894228 * tl.exp(-0.5 * x * x)
         now = -x * before
         for n in tl.static_range(1, ORDER - 1):

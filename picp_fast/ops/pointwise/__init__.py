@@ -19,8 +19,8 @@ _WIDEST_FUSED = {"triton": 64}
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """The 1x1 convolution of x `(batch, inputs, *grid)` with weight `(outputs, inputs)`."""
-    _check_layer(weight, bias)
-    check_field(x, weight.shape[1])
+    _, inputs = _checked_layer(weight, bias)
+    check_field(x, inputs)
     return _linear(x, (weight, bias))
 
 
@@ -33,24 +33,27 @@ def mlp(
     A `residual`, shaped like the result, is added to it, times `gate`, which has a factor per channel.
     That sum can go through a last GELU.
     """
-    _check_layer(w1, b1)
-    _check_layer(w2, b2)
-    check_parameter("second weight", w2, len(w2), len(w1))
-    check_field(x, w1.shape[1])
+    (hidden, inputs), (outputs, _) = _checked_layer(w1, b1), _checked_layer(w2, b2)
+    check_parameter("second weight", w2, outputs, hidden)
+    check_field(x, inputs)
     if (residual is None) != (gate is None) or (gelu and residual is None):
         raise ValueError("expected a residual and its gate together, and a last GELU only with them")
-    check_parameter("residual", residual, *_output_shape(x, w2))
-    check_parameter("gate", gate, len(w2))
-    if max(w1.shape[1], len(w2)) > _WIDEST_FUSED.get(dispatch.choose(x, transformable=True), math.inf):
+    batch, _, *grid = dispatch.shape_of(x)
+    check_parameter("residual", residual, batch, outputs, *grid)
+    check_parameter("gate", gate, outputs)
+    if max(inputs, outputs) > _WIDEST_FUSED.get(dispatch.choose(x, transformable=True), math.inf):
         y = linear(functional.gelu(linear(x, w1, b1)), w2, b2)
         return reference.add_residual(y, residual, gate, gelu)
     return _mlp(x, (w1, b1, w2, b2, residual, gate), gelu)
 
 
-def _check_layer(weight: Tensor, bias: Tensor | None) -> None:
-    if weight.ndim != 2 or weight.numel() == 0:
-        raise ValueError(f"expected a non-empty weight of shape (outputs, inputs), got {tuple(weight.shape)}")
-    check_parameter("bias", bias, len(weight))
+def _checked_layer(weight: Tensor, bias: Tensor | None) -> tuple[int, ...]:
+    """The numbers of outputs and inputs."""
+    shape = dispatch.shape_of(weight)
+    if len(shape) != 2 or 0 in shape:
+        raise ValueError(f"expected a non-empty weight of shape (outputs, inputs), got {tuple(shape)}")
+    check_parameter("bias", bias, shape[0])
+    return shape
 
 
 def _output_shape(x: Tensor, weight: Tensor) -> tuple[int, ...]:

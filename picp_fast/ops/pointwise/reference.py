@@ -6,8 +6,9 @@ from torch.nn import functional
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    y = torch.bmm(weight.expand(x.shape[0], -1, -1), x.flatten(2))  # einsum would transpose both fields
-    return add_bias(y.unflatten(2, x.shape[2:]), bias)
+    weights, points = weight.expand(x.shape[0], -1, -1), x.flatten(2)  # einsum would transpose both fields
+    y = torch.bmm(weights, points) if bias is None else torch.baddbmm(bias[:, None], weights, points)
+    return y.view(x.shape[0], weight.shape[0], *x.shape[2:])
 
 
 def mlp(

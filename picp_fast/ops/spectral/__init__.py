@@ -30,16 +30,17 @@ def spectral_conv(
     `frequencies` serves other conventions: for each leading axis, and each entry of the weight along it, the
     frequency that it reads and the frequency that it writes.
     """
-    if not 4 <= weight.ndim <= 6 or weight.shape[-1] != 2 or weight.numel() == 0:
+    shape = dispatch.shape_of(weight)
+    if not 4 <= len(shape) <= 6 or shape[-1] != 2 or 0 in shape:
         raise ValueError(
             "expected a non-empty real weight of shape (inputs, outputs, *modes, 2) with one to three "
             f"axes of modes, got {tuple(weight.shape)}"
         )
-    inputs, outputs = weight.shape[:2]
+    inputs, outputs = shape[:2]
     check_field(x, inputs, axes=weight.ndim - 3)
     check_parameter("skip weight", skip, outputs, inputs)
     check_parameter("bias", bias, outputs)
-    grid = smallest = output_grid = tuple(x.shape[2:])
+    grid = smallest = output_grid = tuple(dispatch.shape_of(x)[2:])
     if output_shape is not None:
         output_grid = tuple(output_shape)
         if len(output_grid) != len(grid) or min(output_grid) < 1:
@@ -48,7 +49,7 @@ def spectral_conv(
             raise ValueError(f"a skip needs the output on the input's grid {grid}, got {output_grid}")
         smallest = tuple([min(sizes) for sizes in zip(grid, output_grid, strict=True)])
     weight = _cropped(weight, smallest, leading=frequencies is None)
-    listed = [] if frequencies is None else _listed(frequencies, weight.shape[2:-2], grid, output_grid)
+    listed = [] if frequencies is None else _listed(frequencies, shape[2:-2], grid, output_grid)
     return passes.layer(x, (weight, skip, bias), output_grid, gelu, listed)
 
 
@@ -87,7 +88,7 @@ def _listed(
 
 
 def _cropped(weight: Tensor, grid: Sequence[int], leading: bool) -> Tensor:
-    *centred, last, _ = weight.shape[2:]
+    *centred, last, _ = dispatch.shape_of(weight)[2:]
     for axis, modes in enumerate(centred if leading else []):
         if modes > grid[axis]:
             weight = weight.narrow(2 + axis, modes // 2 - grid[axis] // 2, grid[axis])

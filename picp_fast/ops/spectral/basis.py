@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 LARGEST_TABLE = 1 << 22  # modes times points on one axis; larger tables fall out of every cache
 
@@ -24,6 +26,13 @@ class Basis(NamedTuple):
 
     def highest(self, axis: int) -> int:
         return max(map(abs, self.frequencies[axis]))
+
+    def wavenumbers(self, axis: int, device: torch.device) -> Tensor:
+        """An axis's frequencies as a tensor."""
+        kept = self.frequencies[axis]
+        if isinstance(kept, range):  # made on the device, which a CUDA graph can capture
+            return torch.arange(kept.start, kept.stop, device=device)
+        return torch.tensor(kept, device=device)
 
     def suits_tables(self, most_modes: int) -> bool:
         """Whether no axis has more modes per corner than this, or than make its table too large."""

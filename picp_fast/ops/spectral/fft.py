@@ -1,17 +1,18 @@
 """The transforms on full FFTs, for layers that keep so many modes that tables no longer pay."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from picp_fast.ops.pointwise.reference import add_bias
-from picp_fast.ops.spectral import reference
 from picp_fast.ops.spectral.basis import Basis
 
 
 def analyze(x: Tensor, basis: Basis, gate: Tensor | None, gated: Tensor | None, spectrum: Tensor) -> None:
     if gate is not None:
         x = torch.mul(x, gate, out=gated)
-    torch.view_as_complex(spectrum).copy_(reference.analyze(x.float(), basis))
+    torch.view_as_complex(spectrum).copy_(transform(x.float(), basis))
 
 
 def synthesize(
@@ -24,10 +25,49 @@ def synthesize(
     out: Tensor,
     slope: Tensor | None,
 ) -> None:
-    z = reference.synthesize(torch.view_as_complex(spectrum), basis).contiguous()
+    z = adjoint(torch.view_as_complex(spectrum), basis).contiguous()
     if x is not None and skip is not None:
         z.flatten(2).baddbmm_(skip.expand(len(x), -1, -1), x.flatten(2).float())
     z = add_bias(z, bias)
     if slope is not None:
         slope.copy_(torch.ops.aten.gelu_backward(z.new_ones(()).expand_as(z), z))
     out.copy_(torch.ops.aten.gelu_(z) if gelu else z)
+
+
+def transform(x: Tensor, basis: Basis) -> Tensor:
+    """The transform that `basis` describes, as a complex tensor `(batch, channels, *modes)`."""
+    spectrum = torch.fft.rfft(x)[..., : len(basis.frequencies[-1])]
+    if basis.normalized:
+        spectrum = spectrum * _by_frequency(basis, x, 1 / math.prod(basis.grid), 2 / math.prod(basis.grid))
+    for axis in range(-len(basis.grid), -1):
+        spectrum = torch.fft.fft(spectrum, dim=axis).index_select(axis, _bins(basis, axis, x))
+    return spectrum
+
+
+def adjoint(spectrum: Tensor, basis: Basis) -> Tensor:
+    """The adjoint of `transform`: the real part of Σ gain(k) · X[k] exp(2πi k·n / grid)."""
+    for axis in range(-len(basis.grid), -1):
+        shape = list(spectrum.shape)
+        shape[axis] = basis.grid[axis]
+        spectrum = spectrum.new_zeros(shape).index_copy(axis, _bins(basis, axis, spectrum), spectrum)
+        spectrum = torch.fft.ifft(spectrum, dim=axis, norm="forward")
+    # irfft counts a bin twice unless it is its own mirror image. Those must be real: cuFFT and the
+    # CPU's libraries disagree on what to do otherwise.
+    own, paired = [1 / math.prod(basis.grid)] * 2 if basis.normalized else (1, 0.5)
+    real, imaginary = spectrum.real, spectrum.imag
+    spectrum = torch.complex(
+        real * _by_frequency(basis, real, own, paired), imaginary * _by_frequency(basis, real, 0, paired)
+    )
+    return torch.fft.irfft(spectrum, n=basis.grid[-1], norm="forward")
+
+
+def _bins(basis: Basis, axis: int, like: Tensor) -> Tensor:
+    return basis.wavenumbers(axis, like.device) % basis.grid[axis]
+
+
+def _by_frequency(basis: Basis, like: Tensor, own: float, paired: float) -> Tensor:
+    """For the last axis: `own` where a frequency is its own mirror image, and `paired` elsewhere."""
+    size = basis.grid[-1]
+    values = torch.full((len(basis.frequencies[-1]),), paired, dtype=like.dtype, device=like.device)
+    values[:: size if size % 2 else size // 2].fill_(own)
+    return values

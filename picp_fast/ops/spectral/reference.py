@@ -1,4 +1,10 @@
-"""The spectral layer in plain PyTorch, on full FFTs. Spectra here are complex tensors."""
+"""The spectral layer in plain PyTorch: the specification of the kernels, and the portable path.
+
+The truncated transforms are real matrix products, one axis at a time. Each product takes the last axis and
+puts its modes first, so no data is ever transposed, and a spectrum is `(2, *modes, batch, channels)`: real
+parts, then imaginary parts. There is no complex tensor and no FFT, which ONNX, TensorRT and Inductor lack,
+unless a layer keeps too many modes for tables.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,8 +13,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from picp_fast.ops import constants, dispatch
 from picp_fast.ops.pointwise.reference import add_bias, linear
-from picp_fast.ops.spectral.basis import Basis, layer_bases
+from picp_fast.ops.spectral import fft
+from picp_fast.ops.spectral.basis import LARGEST_TABLE, Basis, layer_bases
+
+_MOST_MODES = 40  # per corner; past this, full FFTs are faster
 
 
 def spectral_conv(
@@ -20,53 +30,81 @@ def spectral_conv(
     gelu: bool,
     listed: Sequence[int],
 ) -> Tensor:
-    source, target = layer_bases(x.shape[2:], output_grid, weight.shape[2:-1], listed)
-    if len(x) == 0:  # FFT libraries refuse an empty batch; the sum keeps the result in the graph
-        y = x.new_zeros(0, weight.shape[1], *output_grid) + (x.sum() + weight.sum())
-    else:
-        mixed = torch.einsum("bi...,io...->bo...", analyze(x, source), torch.complex(*weight.unbind(-1)))
-        y = synthesize(mixed, target)
-    y = add_bias(y if skip is None else y + linear(x, skip, None), bias)
+    grid, modes = dispatch.shape_of(x)[2:], dispatch.shape_of(weight)[2:-1]
+    source, target = layer_bases(grid, output_grid, modes, listed)
+    y = synthesize(mix(analyze(x, source), weight), target)
+    y = add_bias(y, bias) if skip is None else y + linear(x, skip, bias)
     return functional.gelu(y) if gelu else y
 
 
 def analyze(x: Tensor, basis: Basis) -> Tensor:
-    """The transform that `basis` describes."""
-    spectrum = torch.fft.rfft(x)[..., : len(basis.frequencies[-1])]
-    if basis.normalized:
-        spectrum = spectrum * _by_frequency(basis, x, 1 / math.prod(basis.grid), 2 / math.prod(basis.grid))
-    for axis in range(-len(basis.grid), -1):
-        spectrum = torch.fft.fft(spectrum, dim=axis).index_select(axis, _bins(basis, axis, x))
-    return spectrum
+    """The transform that `basis` describes, of x `(batch, channels, *grid)`."""
+    if _needs_fft(basis, x):
+        return torch.view_as_real(fft.transform(x, basis)).permute(x.ndim, *range(2, x.ndim), 0, 1)
+    *leading, last = _tables(basis, x)
+    z = last @ x.flatten(0, -2).T
+    for table in reversed(leading):
+        real, imaginary = z.view(2, -1, table.shape[2])
+        z = torch.addmm(table[0] @ real.T, table[1], imaginary.T)
+    return z.view(2, *map(len, basis.frequencies), x.shape[0], x.shape[1])
+
+
+def mix(spectrum: Tensor, weight: Tensor) -> Tensor:
+    """Each mode's channels times its complex matrix: one real product gives all four products of parts."""
+    _, *modes, batch, inputs = spectrum.shape
+    count, outputs = math.prod(modes), weight.shape[1]
+    rows = spectrum.flatten(1, -3).transpose(0, 1).reshape(count, 2 * batch, inputs)
+    # Only the outputs move: putting the modes first would take twice as long.
+    matrices = weight.flatten(2).transpose(1, 2).contiguous().view(inputs, count, 2 * outputs).transpose(0, 1)
+    of_real, of_imaginary = torch.bmm(rows, matrices).view(count, 2, batch, 2, outputs).unbind(1)
+    (rr, ri), (ir, ii) = of_real.unbind(2), of_imaginary.unbind(2)
+    return torch.stack([rr - ii, ri + ir]).view(2, *modes, batch, outputs)
 
 
 def synthesize(spectrum: Tensor, basis: Basis) -> Tensor:
     """The adjoint of `analyze`: the real part of Σ gain(k) · X[k] exp(2πi k·n / grid)."""
-    for axis in range(-len(basis.grid), -1):
-        shape = list(spectrum.shape)
-        shape[axis] = basis.grid[axis]
-        spectrum = spectrum.new_zeros(shape).index_copy(axis, _bins(basis, axis, spectrum), spectrum)
-        spectrum = torch.fft.ifft(spectrum, dim=axis, norm="forward")
-    # irfft counts a bin twice unless it is its own mirror image. Those must be real: cuFFT and the
-    # CPU's libraries disagree on what to do otherwise.
-    own, paired = [1 / math.prod(basis.grid)] * 2 if basis.normalized else (1, 0.5)
-    real, imaginary = spectrum.real, spectrum.imag
-    spectrum = torch.complex(
-        real * _by_frequency(basis, real, own, paired), imaginary * _by_frequency(basis, real, 0, paired)
-    )
-    return torch.fft.irfft(spectrum, n=basis.grid[-1], norm="forward")
+    if _needs_fft(basis, spectrum):
+        parts = spectrum.permute(-2, -1, *range(1, spectrum.ndim - 2), 0)
+        return fft.adjoint(torch.view_as_complex(parts.contiguous()), basis)
+    *leading, last = _tables(basis, spectrum)
+    z = spectrum
+    for table in leading:
+        z = torch.bmm(z.reshape(table.shape[1], -1).T.expand(2, -1, -1), table)
+    return (z.reshape(last.shape[0], -1).T @ last).view(spectrum.shape[-2], spectrum.shape[-1], *basis.grid)
 
 
-def _bins(basis: Basis, axis: int, like: Tensor) -> Tensor:
-    kept = basis.frequencies[axis]
-    if isinstance(kept, range):  # made on the device, which a CUDA graph can capture
-        return torch.arange(kept.start, kept.stop, device=like.device) % basis.grid[axis]
-    return torch.tensor(kept, device=like.device) % basis.grid[axis]
+def _needs_fft(basis: Basis, x: Tensor) -> bool:
+    if dispatch.exporting():
+        return _is_fixed(basis) and not basis.suits_tables(LARGEST_TABLE)
+    return not basis.suits_tables(_MOST_MODES) and x.numel() > 0  # FFT libraries refuse an empty batch
 
 
-def _by_frequency(basis: Basis, like: Tensor, own: float, paired: float) -> Tensor:
-    """For the last axis: `own` where a frequency is its own mirror image, and `paired` elsewhere."""
-    size = basis.grid[-1]
-    values = torch.full((len(basis.frequencies[-1]),), paired, dtype=like.dtype, device=like.device)
-    values[:: size if size % 2 else size // 2].fill_(own)
-    return values
+def _is_fixed(basis: Basis) -> bool:
+    """Whether the grid's sizes are numbers, and not the symbols of an export for any grid."""
+    return all(isinstance(size, int) for size in basis.grid)
+
+
+def _tables(basis: Basis, x: Tensor) -> list[Tensor]:
+    return constants.tables(_build, basis, x) if _is_fixed(basis) else _build(basis, x.dtype, x.device)
+
+
+def _build(basis: Basis, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    """For each leading axis `(2, 2 · modes, size)`: what real parts give, and what imaginary parts give.
+
+    Points are real, so the last axis has only the first of the two.
+    """
+    tables = []
+    for axis, size in enumerate(basis.grid):
+        k = basis.wavenumbers(axis, device)[:, None]
+        steps = (k * torch.arange(size, device=device) + size // 2) % size - size // 2
+        angles = steps.to(dtype) / size * math.tau
+        # sin(π) must be exactly 0, or gradients that should vanish become noise, which Adam amplifies.
+        cos, sin = angles.cos(), angles.sin().masked_fill(2 * steps == -size, 0)
+        if axis < len(basis.grid) - 1:
+            tables.append(torch.stack([torch.cat([cos, -sin]), torch.cat([sin, cos])]))
+        elif basis.normalized:
+            gain = (1 + (2 * k % size != 0).to(dtype)) / math.prod(basis.grid)
+            tables.append(torch.cat([gain * cos, gain * -sin]))
+        else:
+            tables.append(torch.cat([cos, -sin]))
+    return tables

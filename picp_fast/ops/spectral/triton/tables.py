@@ -1,6 +1,5 @@
 """A basis's tables on the GPU, already split for exact products and padded to whole tiles."""
 
-from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -8,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from picp_fast.ops.dispatch import capturing
+from picp_fast.ops import constants
 from picp_fast.ops.spectral.basis import Basis
 from picp_fast.ops.triton_math import PADDING, split_table
 
@@ -20,21 +19,15 @@ class Axis(NamedTuple):
     highest: int
 
 
-_in_graphs: dict[int, tuple[Axis, ...]] = {}
-
-
 def tables(basis: Basis, x: Tensor) -> tuple[Axis, ...]:
-    axes = _cached(basis, x.device)
-    if capturing(x):
-        _in_graphs[id(axes)] = axes  # a graph keeps their addresses, so they must outlive the cache
-    return axes
+    return constants.used_on(x, _cached(basis, x.device))
 
 
 @lru_cache(maxsize=64)
 def _cached(basis: Basis, device: torch.device) -> tuple[Axis, ...]:
-    # torch.compile sends this thread's allocations to its CUDA graphs' pool, where nothing may stay.
-    with ThreadPoolExecutor(1) as elsewhere:
-        return tuple(elsewhere.map(lambda axis: _build(basis, axis, device), range(len(basis.grid))))
+    return constants.built_apart(
+        lambda: tuple(_build(basis, axis, device) for axis in range(len(basis.grid)))
+    )
 
 
 def _build(basis: Basis, axis: int, device: torch.device) -> Axis:
