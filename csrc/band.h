@@ -1,7 +1,7 @@
 // The bounds of a band, and the sums from which its metrics follow. Tensors are (fields, channels, points).
 #pragma once
 
-#include "simd.h"
+#include "index.h"
 
 namespace picp {
 

@@ -97,6 +97,12 @@ void combine_points(const Matrix m, const float* x, Index outer, const Output ou
 
 }  // namespace
 
+bool columns_fit(const Matrix& matrix) {
+  std::uint32_t largest = 0;  // as which a negative column is too large
+  for (Index i = 0; i < matrix.taps * matrix.rows; ++i) largest = std::max<std::uint32_t>(largest, matrix.columns[i]);
+  return largest < std::min<Index>(matrix.width, INT32_MAX);
+}
+
 void multiply(const Matrix& matrix, const float* x, Index outer, Index inner, Output out, int threads) {
   if (outer * matrix.rows * inner == 0) return;
   parallel(threads_for(threads, double(outer) * matrix.rows * inner * matrix.taps), [&](Worker worker) {

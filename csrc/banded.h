@@ -1,7 +1,7 @@
 // A matrix with few entries in each row, applied along one axis: finite differences and multigrid's transfers.
 #pragma once
 
-#include "simd.h"
+#include "index.h"
 
 namespace picp::banded {
 
@@ -11,6 +11,9 @@ struct Matrix {
   const std::int32_t* columns;
   const float* weights;
 };
+
+// Whether each column lies within the width.
+bool columns_fit(const Matrix& matrix);
 
 // The product, times `scale`, replaces the contents of `data` or is added to them.
 struct Output {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "spectral.h"
+#include "tile.h"
 
 namespace picp {
 

@@ -2,6 +2,8 @@
 
 #include <atomic>
 
+#include "stencil.h"
+
 namespace picp::diffusion {
 
 using namespace stencil;

@@ -1,7 +1,7 @@
 // The diffusion residual R = f + div(k grad u) and its gradients, each in one pass over memory.
 #pragma once
 
-#include "stencil.h"
+#include "grid.h"
 
 namespace picp::diffusion {
 

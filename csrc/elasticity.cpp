@@ -5,6 +5,8 @@
 #include <atomic>
 #include <cmath>
 
+#include "stencil.h"
+
 namespace picp::elasticity {
 
 using namespace stencil;

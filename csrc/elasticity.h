@@ -1,7 +1,7 @@
 // The residual of linear elasticity on bilinear and trilinear elements, in one pass and with no matrix.
 #pragma once
 
-#include "stencil.h"
+#include "grid.h"
 
 namespace picp::elasticity {
 

@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "simd.h"
+#include "index.h"
 
 namespace picp {
 

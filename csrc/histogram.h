@@ -1,7 +1,7 @@
 // One step of a radix selection over values that are never in memory together.
 #pragma once
 
-#include "simd.h"
+#include "index.h"
 
 namespace picp {
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "lookahead.h"
+
 namespace picp {
 namespace {
 

@@ -1,9 +1,11 @@
 // The matrix product that the transforms and the pointwise layers are made of.
 #pragma once
 
-#include "lookahead.h"
+#include "index.h"
 
 namespace picp {
+
+class Lookahead;
 
 // A matrix whose rows are contiguous and `pitch` floats apart.
 template <class T>

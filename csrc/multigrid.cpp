@@ -2,6 +2,9 @@
 
 #include <atomic>
 #include <cmath>
+#include <limits>
+
+#include "cycle.h"
 
 namespace picp::multigrid {
 namespace {

@@ -2,10 +2,11 @@
 // it fits.
 #pragma once
 
+#include <cstddef>
 #include <functional>
 #include <optional>
 
-#include "cycle.h"
+#include "plan.h"
 
 namespace picp::multigrid {
 

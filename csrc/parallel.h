@@ -1,29 +1,18 @@
-// Threads and their scratch memory. The OpenMP pool is torch's own, since torch is loaded first.
+// Threads and their scratch memory. 
 #pragma once
-
-#include <omp.h>
-#include <pthread.h>
 
 #include <algorithm>
 #include <array>
 #include <cstddef>
-#include <exception>
 #include <memory>
 #include <new>
 #include <numeric>
 #include <vector>
 
+#include "runtime/threads.h"
 #include "simd.h"
 
 namespace picp {
-
-// One thread of a team. Work is split statically, so the same thread count gives the same bits.
-struct Worker {
-  int index, count;
-
-  // This thread's even share [first, last) of `items`.
-  std::pair<Index, Index> share(Index items) const { return {items * index / count, items * (index + 1) / count}; }
-};
 
 // How many of `threads` are worth waking for `operations` scalar operations.
 inline int threads_for(int threads, double operations) {
@@ -31,30 +20,10 @@ inline int threads_for(int threads, double operations) {
   return int(std::clamp(operations / operations_per_thread, 1.0, double(std::max(threads, 1))));
 }
 
-// Whether this process was forked from one whose kernels had started threads. GCC's OpenMP would wait for them for
-// ever.
-inline bool threads_are_lost() {
-  static bool lost = false;
-  [[maybe_unused]] static const int watching = pthread_atfork(nullptr, nullptr, [] { lost = true; });
-  return lost;
-}
-
-// Runs body(worker) on at most `threads` threads. An exception cannot leave an OpenMP region, so it
-// is carried out by hand: running out of memory must reach Python as an error.
+// Calls body(worker) for each of `threads` workers. They may run in turn, so none may wait for another.
 template <class Body>
-void parallel(int threads, Body&& body) {
-  if (threads <= 1 || threads_are_lost()) return body(Worker{0, 1});
-  std::exception_ptr failure;
-  // The whole pool wakes: GCC's OpenMP would end the threads that a smaller team leaves out, scratch and all.
-#pragma omp parallel num_threads(std::max(threads, omp_get_max_threads()))
-  try {
-    const Worker worker{omp_get_thread_num(), std::min(threads, omp_get_num_threads())};
-    if (worker.index < worker.count) body(worker);
-  } catch (...) {
-#pragma omp critical(picp_failure)
-    failure = std::current_exception();
-  }
-  if (failure) std::rethrow_exception(failure);
+void parallel(int threads, const Body& body) {
+  runtime::run_workers(threads, [](const void* body, Worker worker) { (*static_cast<const Body*>(body))(worker); }, &body);
 }
 
 // Calls body(i) for each i below `count`, in vectors. No call may depend on another.

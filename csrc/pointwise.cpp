@@ -1,6 +1,7 @@
 #include "pointwise.h"
 
 #include "gradient_sum.h"
+#include "tile.h"
 
 namespace picp {
 namespace {
@@ -19,10 +20,10 @@ void linear(Index samples, Field<const float> x, Strided weight, const float* bi
     const Epilogue finish{bias, false, out, {}};
     for_each_tile(worker, samples, x.points, tile_points, [&](Tile tile, Tile next) {
       Lookahead ahead(out.channels * tile.length * x.channels);
-      fetch(ahead, x, next), finish.fetch_outputs(ahead, tile);
+      fetch(ahead, x, next), fetch_outputs(ahead, finish, tile);
       gather(x, tile, inputs);
       matmul(out.channels, tile.length, x.channels, weight, inputs, sums, &ahead);
-      finish(sums, tile);
+      write_outputs(finish, sums, tile);
     });
   });
 }
@@ -53,7 +54,7 @@ void mlp(Index samples, Field<const float> x, Mlp layers, Residual residual, Epi
     const auto [inputs, hidden, sums] = reserve_tiles(x.channels, width, out.channels);
     for_each_tile(worker, samples, x.points, tile_points, [&](Tile tile, Tile next) {
       Lookahead ahead(width * tile.length * (x.channels + out.channels));
-      fetch(ahead, x, next), fetch(ahead, residual.x, tile), finish.fetch_outputs(ahead, tile);
+      fetch(ahead, x, next), fetch(ahead, residual.x, tile), fetch_outputs(ahead, finish, tile);
       gather(x, tile, inputs);
       for (Index at = 0; at < tile.length; at += batch_lanes) {  // in strips, which stay in the first cache
         const Rows<float> strip{hidden.data, batch_lanes};
@@ -68,7 +69,7 @@ void mlp(Index samples, Field<const float> x, Mlp layers, Residual residual, Epi
           store(row + at, load(row + at) + gate * load(added + at, count));
         });
       }
-      finish(sums, tile);
+      write_outputs(finish, sums, tile);
     });
   });
 }

@@ -1,7 +1,7 @@
 // Layers that act on each point's channels alone: the 1x1 convolution and the two-layer head.
 #pragma once
 
-#include "tile.h"
+#include "layer.h"
 
 namespace picp {
 

@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "simd.h"
+#include "index.h"
 
 namespace picp {
 

@@ -50,7 +50,7 @@ void select_lanes(const Key* column, Index length, std::span<const Index> ranks,
   Keys greatest = fold(column, length, lowest<Key>, greater, greater);
   for (Index rank : ranks) {
     Keys bound = bisect(least, greatest, Key(rank), [&](Keys pivot) {
-      auto count_above = [&](Keys count, Keys keys) { return tally(count, keys > pivot); };
+      auto count_above = [&](Keys count, Keys keys) { return count_where(count, keys > pivot); };
       return Key(length) - fold(column, length, Key(0), count_above, std::plus{});
     });
     auto greatest_within = [&](Keys best, Keys keys) { return keys <= bound ? greater(best, keys) : best; };

@@ -49,12 +49,12 @@ constexpr auto lesser = [](auto a, auto b) PICP_INLINE_LAMBDA { return a < b ? a
 constexpr auto greater = [](auto a, auto b) PICP_INLINE_LAMBDA { return a > b ? a : b; };
 
 // Adds 1 in the lanes where a comparison holds, in one instruction.
-template <class Counts>
-PICP_INLINE Counts tally(Counts counts, Counts holds) {
+template <class Counts, class Mask>
+PICP_INLINE Counts count_where(Counts counts, Mask holds) {
 #if defined(__AVX512F__)
   return holds ? counts + 1 : counts;
 #else
-  return counts - holds;
+  return counts - Counts(holds);
 #endif
 }
 

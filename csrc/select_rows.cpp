@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cmath>
 #include <mutex>
+#include <tuple>
 
 #include "parallel.h"
 #include "select.h"
@@ -158,10 +159,10 @@ void sift(std::span<const T> share, Key low_key, Key high_key, std::span<T> kept
     Keys under_low{}, over_low{}, over_high{};
     auto visit = [&](Vector<T> values) PICP_INLINE_LAMBDA {
       Keys keys = keys_of<T>(values);
-      nan = tally(nan, values != values);
-      under_low = tally(under_low, keys < low);
-      over_low = tally(over_low, keys > low);
-      over_high = tally(over_high, keys > high);
+      nan = count_where(nan, values != values);
+      under_low = count_where(under_low, keys < low);
+      over_low = count_where(over_low, keys > low);
+      over_high = count_where(over_high, keys > high);
       held += keep_between(buffer + held, values, keys, low, high);
     };
     const Index length = std::min<Index>(chunk, end - x), padding = -length & (step - 1);

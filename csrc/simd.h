@@ -2,6 +2,10 @@
 // Arithmetic, comparisons and ?: work lane by lane, and a * b + c becomes one fused instruction.
 #pragma once
 
+#if defined(PICP_EVERY_INSTRUCTION_SET)
+#error "This source is compiled once for all instruction sets. Include index.h, and keep vectors out of interfaces."
+#endif
+
 #include <bit>
 #include <cstdint>
 #include <cstring>
@@ -12,6 +16,8 @@
 #include <immintrin.h>
 #endif
 
+#include "index.h"
+
 #if defined(__SANITIZE_ADDRESS__)  // which takes minutes to compile the kernels if they are flattened
 #define PICP_INLINE inline
 #define PICP_INLINE_LAMBDA
@@ -21,14 +27,6 @@
 #endif
 
 namespace picp {
-
-using Index = std::int64_t;
-
-#if defined(__SANITIZE_ADDRESS__)
-constexpr bool sanitized = true;
-#else
-constexpr bool sanitized = false;
-#endif
 
 #if defined(__AVX512F__)
 constexpr int vector_bytes = 64, vector_registers = 32;
@@ -52,12 +50,7 @@ using Ints = Vector<std::int32_t>;
 template <class T>
 constexpr int lanes_of = vector_bytes / sizeof(T);
 constexpr int lanes = lanes_of<float>;
-
-constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
-constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
-
-// The length of about equal pieces of `length`, in whole cache lines of floats, that are at most `most` long.
-constexpr Index even_piece(Index length, Index most) { return round_up(ceil_div(length, ceil_div(length, most)), 16); }
+static_assert(widest_lanes % lanes == 0);
 
 // Calls body(0) .. body(Count - 1) with compile-time indices, so that arrays stay in registers.
 template <int Count, class Body>

@@ -7,7 +7,7 @@
 // A spectrum is (samples, channels, *modes) of interleaved real and imaginary parts.
 #pragma once
 
-#include "tile.h"
+#include "layer.h"
 
 namespace picp {
 

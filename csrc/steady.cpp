@@ -4,6 +4,7 @@
 
 #include "diffusion.h"
 #include "elasticity.h"
+#include "parallel.h"
 
 namespace picp::steady {
 namespace {

@@ -2,9 +2,10 @@
 // name. A kernel takes the interior, and the walls that it does not know are then added on their layers.
 #pragma once
 
+#include <algorithm>
 #include <span>
 
-#include "stencil.h"
+#include "grid.h"
 
 namespace picp::steady {
 

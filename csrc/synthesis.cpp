@@ -67,7 +67,7 @@ void write_tiles(const Basis& basis, Index samples, Skip skip, const Epilogue& f
     const Rows<float> out = bare ? finish.out[tile] : partial;
     Lookahead ahead(channels * tile.length * (basis.columns + skip.x.channels));
     fetch(ahead, skip.x, next);
-    finish.fetch_outputs(ahead, bare ? next : tile);
+    fetch_outputs(ahead, finish, bare ? next : tile);
     for (Index done = 0; done < tile.length;) {
       const Index line = (tile.start + done) / size, point = (tile.start + done) % size;
       const Index length = std::min(size - point, tile.length - done);
@@ -79,7 +79,7 @@ void write_tiles(const Basis& basis, Index samples, Skip skip, const Epilogue& f
       gather(skip.x, tile, inputs);
       matmul(channels, tile.length, skip.x.channels, skip.weight, inputs, out, &ahead, Write::add);
     }
-    if (!bare) finish(out, tile);
+    if (!bare) write_outputs(finish, out, tile);
   });
 }
 

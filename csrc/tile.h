@@ -3,7 +3,8 @@
 #pragma once
 
 #include "gelu.h"
-#include "matmul.h"
+#include "layer.h"
+#include "lookahead.h"
 #include "parallel.h"
 
 namespace picp {
@@ -11,20 +12,6 @@ namespace picp {
 constexpr Index tile_points = 256;
 constexpr Index tile_pitch = scratch_pitch(tile_points);
 static_assert(tile_points % batch_lanes == 0);
-
-struct Tile {
-  Index sample, start, length;
-};
-
-// A contiguous (samples, channels, points) tensor. Null stands for an absent one.
-template <class T>
-struct Field {
-  T* data = nullptr;
-  Index channels = 0, points = 0;
-
-  explicit operator bool() const { return data; }
-  Rows<T> operator[](Tile tile) const { return {data + tile.sample * channels * points + tile.start, points}; }
-};
 
 // Calls body(tile, next) for this worker's share of the tiles, in order. The last one's next is empty.
 template <class Body>
@@ -60,32 +47,28 @@ inline void gather(Field<const float> field, Tile tile, Rows<float> to) {
                                      PICP_INLINE_LAMBDA { store(copy + at, load(row + at, count)); });
 }
 
-// The last step of a layer: out = sums + bias, through GELU if asked, with GELU's slope if asked.
-struct Epilogue {
-  const float* bias = nullptr;
-  bool gelu = false;
-  Field<float> out, slope;
+inline void fetch_outputs(Lookahead& ahead, const Epilogue& finish, Tile tile) {
+  fetch(ahead, finish.out, tile), fetch(ahead, finish.slope, tile);
+}
 
-  void fetch_outputs(Lookahead& ahead, Tile tile) const { fetch(ahead, out, tile), fetch(ahead, slope, tile); }
-
-  void operator()(Rows<const float> sums, Tile tile) const {
-    for (Index channel = 0; channel < out.channels; ++channel) {
-      const float offset = bias ? bias[channel] : 0;
-      const float* row = sums[channel];
-      float* values = out[tile][channel];
-      float* slopes = slope ? slope[tile][channel] : nullptr;
-      for (Index at = 0; at < tile.length; at += batch_lanes) {
-        const Batch z = load_batch(row + at, offset);
-        if (gelu) {
-          const Gelu activation(z);
-          store_batch(values + at, activation.value(), tile.length - at);
-          if (slopes) store_batch(slopes + at, activation.slope(), tile.length - at);
-        } else {
-          store_batch(values + at, z, tile.length - at);
-        }
+// Writes a tile of the layer's outputs from its sums.
+inline void write_outputs(const Epilogue& finish, Rows<const float> sums, Tile tile) {
+  for (Index channel = 0; channel < finish.out.channels; ++channel) {
+    const float offset = finish.bias ? finish.bias[channel] : 0;
+    const float* row = sums[channel];
+    float* values = finish.out[tile][channel];
+    float* slopes = finish.slope ? finish.slope[tile][channel] : nullptr;
+    for (Index at = 0; at < tile.length; at += batch_lanes) {
+      const Batch z = load_batch(row + at, offset);
+      if (finish.gelu) {
+        const Gelu activation(z);
+        store_batch(values + at, activation.value(), tile.length - at);
+        if (slopes) store_batch(slopes + at, activation.slope(), tile.length - at);
+      } else {
+        store_batch(values + at, z, tile.length - at);
       }
     }
   }
-};
+}
 
 }  // namespace picp

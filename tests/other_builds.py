@@ -1,16 +1,16 @@
 """A pytest plugin that runs the tests on another build of the C++: `make test-sanitizers` and its kin."""
 
-import importlib
 import math
 import sys
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 
 from picp_fast.ops import memory, native
 from tests import emulated
 
-_NOT_KERNELS = {"lend", "release"}  # the memory pool, which holds this process's tensors
+_NOT_KERNELS = {"lend", "release", "use_threads"}  # they serve this process's tensors and threads
 
 
 def pytest_addoption(parser):
@@ -24,8 +24,7 @@ def pytest_configure(config):
     if emulator:
         native._load = cache(lambda name: emulated.Library(emulator, folder, name))
     else:
-        sys.path.insert(0, folder)
-        native._load = importlib.import_module
+        sys.modules["picp_fast_kernels"] = SimpleNamespace(__path__=[folder], __spec__=None)
 
 
 def pytest_collection_modifyitems(items):

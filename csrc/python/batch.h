@@ -1,8 +1,10 @@
 // How the stencils take their tensors.
 #pragma once
 
+#include <algorithm>
+
 #include "python/binding.h"
-#include "stencil.h"
+#include "grid.h"
 
 namespace picp::python {
 

@@ -10,7 +10,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "simd.h"
+#include "index.h"
 
 namespace picp::python {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "python/binding.h"
-#include "tile.h"
+#include "layer.h"
 
 namespace picp::python {
 

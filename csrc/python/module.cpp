@@ -1,23 +1,20 @@
 #include "python/binding.h"
+#include "runtime/processor.h"
+#include "runtime/threads.h"
 
+namespace picp::python {
 namespace {
 
-// Which of the builds this processor and its operating system can run, slowest first.
-std::vector<const char*> instruction_sets() {
-  std::vector<const char*> names{"baseline"};
-#if defined(__x86_64__)
-  if (__builtin_cpu_supports("x86-64-v3")) names.push_back("avx2");
-  if (__builtin_cpu_supports("x86-64-v4")) names.push_back("avx512");
-#endif
-  return names;
+void define_all(nb::module_& module) {
+  module.def("instruction_sets", &runtime::instruction_sets);
+  module.def("use_threads", [](std::uintptr_t address) { runtime::use_threads(runtime::ParallelFor(address)); });
+  for (auto define : Bindings::all()) define(module);
 }
 
 }  // namespace
+}  // namespace picp::python
 
-// One more expansion, so that NB_MODULE sees the name and not the macro.
-#define PICP_DEFINE_MODULE(name, variable) NB_MODULE(name, variable)
-
-PICP_DEFINE_MODULE(PICP_MODULE, module) {
-  module.def("instruction_sets", &instruction_sets);
-  for (auto define : picp::python::Bindings::all()) define(module);
-}
+// Every library holds all three entry points, and Python calls the one of its own name.
+NB_MODULE(baseline, module) { picp::python::define_all(module); }
+NB_MODULE(avx2, module) { picp::python::define_all(module); }
+NB_MODULE(avx512, module) { picp::python::define_all(module); }

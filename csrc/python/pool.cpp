@@ -1,12 +1,11 @@
-// Memory for output tensors: anonymous mappings, lent out and taken back when a tensor's storage dies.
+// Memory for output tensors: whole pages, lent out and taken back when a tensor's storage dies.
 // In Python the taking back would be a finalizer, which swallows the KeyboardInterrupt of a Ctrl-C that falls in it.
 // All of this runs under the GIL, so a fork never finds it half done.
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <list>
 
 #include "python/binding.h"
+#include "runtime/pages.h"
 
 namespace picp::python {
 namespace {
@@ -29,7 +28,7 @@ class Pool {
     auto block = std::ranges::find(idle_, size, &Block::size);
     if (block == idle_.end()) {
       trim(peak + std::min(peak / 2, most_slack) - lent_bytes_ - size);
-      block = map(size);
+      block = allocate(size);
     }
     idle_bytes_ -= size, lent_bytes_ += size, peak_bytes_ = peak;
     lent_.splice(lent_.begin(), idle_, block);
@@ -50,25 +49,21 @@ class Pool {
   }
 
  private:
-  std::list<Block>::iterator map(Index size) {
-    auto fresh = [&] { return mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0); };
-    std::list<Block> node{{fresh(), size}};
-    void*& data = node.front().data;
-    if (data == MAP_FAILED) trim(0), data = fresh();
-    if (data == MAP_FAILED) {
+  std::list<Block>::iterator allocate(Index size) {
+    std::list<Block> node{{nullptr, size}};
+    void*& data = node.front().data = runtime::allocate_pages(size);
+    if (!data) trim(0), data = runtime::allocate_pages(size);
+    if (!data) {
       PyErr_Format(PyExc_MemoryError, "cannot allocate %lld bytes for an output tensor", static_cast<long long>(size));
       throw nb::python_error();
     }
-#if defined(MADV_HUGEPAGE)
-    madvise(data, size, MADV_HUGEPAGE);
-#endif
     idle_.splice(idle_.begin(), node), idle_bytes_ += size;
     return idle_.front().place = idle_.begin();
   }
 
   void trim(Index idle_bytes) noexcept {
     for (; idle_bytes_ > idle_bytes; idle_.pop_back()) {
-      munmap(idle_.back().data, idle_.back().size);
+      runtime::free_pages(idle_.back().data, idle_.back().size);
       idle_bytes_ -= idle_.back().size;
     }
   }

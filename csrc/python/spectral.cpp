@@ -1,5 +1,7 @@
 #include "spectral.h"
 
+#include <algorithm>
+
 #include "python/field.h"
 
 namespace picp::python {
@@ -15,8 +17,8 @@ class Tables {
       : leading_(std::move(leading)), slots_(std::move(slots)), analysis_(analysis), synthesis_(synthesis) {
     require(leading_.size() <= 2 && slots_.size() == leading_.size(), "a grid has one to three axes");
     basis_.size = analysis.shape(0), basis_.columns = synthesis.shape(0);
-    require(basis_.columns % 2 == 0 && Index(analysis.shape(1)) >= round_up(basis_.columns, lanes) &&
-                Index(synthesis.shape(1)) >= basis_.size + lanes,
+    require(basis_.columns % 2 == 0 && Index(analysis.shape(1)) >= round_up(basis_.columns, widest_lanes) &&
+                Index(synthesis.shape(1)) >= basis_.size + widest_lanes,
             "the last axis's tables are not padded");
     if (leading_.size() > 0) basis_.inner = axis(leading_.size() - 1);
     if (leading_.size() > 1) basis_.outer = axis(0);
@@ -93,7 +95,7 @@ void bind_synthesize(nb::capsule tables, Grid<const float> spectrum, Tensor<floa
   require_pair(out, basis.points(), spectrum, basis.spectrum_floats());
   const Index samples = out.shape(0), pitch = workspace.shape(1);
   require(basis.one_dimensional() || (Index(workspace.shape(0)) == samples * basis.outer.rows() * basis.inner.rows() &&
-                                      pitch >= Index(out.shape(1)) * basis.columns && pitch % lanes == 0),
+                                      pitch >= Index(out.shape(1)) * basis.columns && pitch % widest_lanes == 0),
           "the workspace is too small");
   const nb::gil_scoped_release unlocked;
   synthesize(basis, samples, spectrum.data(), {workspace.data(), pitch}, skip_of(x, weight, out),

@@ -1,7 +1,9 @@
 """Loads the C++ kernels that were built for this processor, and hands tensors to them."""
 
+import ctypes
 import importlib
 import os
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
+
+from picp_fast._utils import private
 
 _NO_TENSORS = {type(None), bool, int, float, tuple, list}  # asking whether one is a Tensor is slow
 _INSTALLED = find_spec("picp_fast_kernels") is not None
@@ -95,9 +99,18 @@ def _checked(name: str) -> str:
 @cache
 def _load(name: str) -> ModuleType:
     try:
-        return importlib.import_module(f"picp_fast_kernels.{name}")
+        library = importlib.import_module(f"picp_fast_kernels.{name}")
     except ImportError as error:
         raise ImportError(
-            f"picp_fast's C++ kernels did not load ({error}). Build them with `pip install .` in the "
-            "project's folder."
+            f"picp_fast's C++ kernels did not load ({error}). Install the package again, with "
+            "`pip install --force-reinstall --no-deps .` in the project's folder."
         ) from error
+    library.use_threads(_parallel_for_address())
+    return library
+
+
+def _parallel_for_address() -> int:
+    """The parallel loop of torch's C interface, or 0. It is looked up so that nothing links to torch."""
+    # Windows does not search a library's dependencies for a name, as the other systems do.
+    library = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else private.EXTENSION_FILE)
+    return ctypes.cast(getattr(library, "torch_parallel_for", None), ctypes.c_void_p).value or 0
