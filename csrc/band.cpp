@@ -33,8 +33,8 @@ PICP_INLINE Floats next_up(Floats v) {
 // One row of a broadcast tensor, from some point on.
 class Line {
  public:
-  Line(Broadcast of, Index field, Index channel, Index first) : varies_(of.points > 1) {
-    data_ = of.data + (field % of.fields * of.channels + channel % of.channels) * of.points + first * varies_;
+  Line(Broadcast of, Index sample, Index channel, Index first) : varies_(of.points > 1) {
+    data_ = of.data + (sample % of.samples * of.channels + channel % of.channels) * of.points + first * varies_;
   }
   PICP_INLINE Floats at(Index offset, int count) const { return varies_ ? load(data_ + offset, count) : splat(*data_); }
 
@@ -76,9 +76,9 @@ double total(Lanes v) {
 
 }  // namespace
 
-void bounds(const float* low, const float* high, Broadcast scale, Broadcast q, Index fields, Index channels,
+void bounds(const float* low, const float* high, Broadcast scale, Broadcast q, Index samples, Index channels,
             Index points, float* lower, float* upper, int threads) {
-  for_each_stretch(fields * channels, points, threads, [&](Index row, Index first, Index length) {
+  for_each_stretch(samples * channels, points, threads, [&](Index row, Index first, Index length) {
     const Line scales(scale, row / channels, row % channels, first), qs(q, row / channels, row % channels, first);
     const Index start = row * points + first;
     for_each_vector(length, [&](Index i, int count) PICP_INLINE_LAMBDA {

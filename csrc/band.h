@@ -1,4 +1,4 @@
-// The bounds of a band, and the sums from which its metrics follow. Tensors are (fields, channels, points).
+// The bounds of a band, and the sums from which its metrics follow. Tensors are (samples, channels, points).
 #pragma once
 
 #include "index.h"
@@ -8,11 +8,11 @@ namespace picp {
 // A tensor that may have the size 1 on any axis.
 struct Broadcast {
   const float* data;
-  Index fields, channels, points;
+  Index samples, channels, points;
 };
 
 // low - q · scale and high + q · scale, rounded outward as ops/band/reference.py explains.
-void bounds(const float* low, const float* high, Broadcast scale, Broadcast q, Index fields, Index channels,
+void bounds(const float* low, const float* high, Broadcast scale, Broadcast q, Index samples, Index channels,
             Index points, float* lower, float* upper, int threads);
 
 constexpr int band_sum_count = 9;

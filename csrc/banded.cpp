@@ -54,7 +54,7 @@ PICP_INLINE Floats gather_near(const float* from, Ints places, [[maybe_unused]] 
 }
 
 // Along the last axis, each lane is a row of the matrix. The points that a vector of rows reads lie close together,
-// unless a wall wraps around. That is looked up once for a batch of `Lines`.
+// unless a boundary wraps around. That is looked up once for a batch of `Lines`.
 template <int Lines>
 PICP_INLINE void combine_lines(const Matrix m, const float* x, const float* end, Index row, Output out) {
   const int count = int(std::min<Index>(lanes, m.rows - row));

@@ -10,21 +10,21 @@ Shape coefficient_shape(const auto& system) {
   return shape;
 }
 
-Shape layer_shape(Shape points, const Face& wall) { return points[wall.axis] = 1, points; }
+Shape layer_shape(Shape points, const Face& boundary) { return points[boundary.axis] = 1, points; }
 
-// The homogeneous system in another type, with its walls' transfers copied to `transfers`. It has no k yet.
+// The homogeneous system in another type, with its boundaries' transfers copied to `transfers`. It has no k yet.
 template <class To, class From>
 System<To> converted(const System<From>& from, const To* couplings, const auto& transfers) {
   System<To> to{1, from.dimensions, from.points, {}, {}, from.harmonic, couplings, from.nodal};
   for (int w = 0; w < 2 * from.dimensions; ++w) {
-    const Wall<From>& wall = from.faces[w];
-    const Index rows = from.points[wall.rows()], columns = from.points[wall.columns()];
-    to.faces[w] = {wall, {}, {To(wall.transfer.uniform)}};
-    if (!wall.transfer.data) continue;
+    const Boundary<From>& boundary = from.faces[w];
+    const Index rows = from.points[boundary.rows()], columns = from.points[boundary.columns()];
+    to.faces[w] = {boundary, {}, {To(boundary.transfer.uniform)}};
+    if (!boundary.transfer.data) continue;
     To* copy = transfers(w);
     to.faces[w].transfer = {0, copy, {0, columns, 1}};
     for (Index row = 0; row < rows; ++row)
-      for (Index column = 0; column < columns; ++column) *copy++ = To(wall.transfer.at(row, column));
+      for (Index column = 0; column < columns; ++column) *copy++ = To(boundary.transfer.at(row, column));
   }
   return to;
 }
@@ -52,15 +52,15 @@ Cycle::Cycle(const Plan& plan, Arena& arena, int threads) : plan_(plan), threads
 }
 
 template <class T>
-void Cycle::set_up(const System<T>& field) {
-  auto transfers_of = [&](Level& level, int w) { return level.transfers[6 - 2 * field.dimensions + w]; };
-  System<float> finer = converted(field, data_or_null(plan_.grids[0].rounded_couplings),
+void Cycle::set_up(const System<T>& sample) {
+  auto transfers_of = [&](Level& level, int w) { return level.transfers[6 - 2 * sample.dimensions + w]; };
+  System<float> finer = converted(sample, data_or_null(plan_.grids[0].rounded_couplings),
                                   [&](int w) { return transfers_of(finest(), w); });
   if constexpr (std::is_same_v<T, float>) {
-    finer.k = field.k;
+    finer.k = sample.k;
   } else {
-    float* k = field.couplings ? finest().spare : finest().k;
-    for_each_index(field.points.count(), threads_, [=, wide = field.k.data](Index i) { k[i] = float(wide[i]); });
+    float* k = sample.couplings ? finest().spare : finest().k;
+    for_each_index(sample.points.count(), threads_, [=, wide = sample.k.data](Index i) { k[i] = float(wide[i]); });
     finer.k = {k};
   }
 
@@ -75,13 +75,13 @@ void Cycle::set_up(const System<T>& field) {
       system.k = {level.k};
     }
     for (int w = 0; depth > 0 && w < 2 * system.dimensions; ++w) {
-      Wall<float>& wall = system.faces[w];
-      wall.spacing = grid.spacing[wall.axis];
-      if (!wall.transfer.data) continue;
+      Boundary<float>& boundary = system.faces[w];
+      boundary.spacing = grid.spacing[boundary.axis];
+      if (!boundary.transfer.data) continue;
       Separable along = grid.mean;
-      along[wall.axis] = {};
-      apply(along, layer_shape(finer.points, wall), 1, wall.transfer.data, {transfers_of(level, w)});
-      wall.transfer = {0, transfers_of(level, w), {0, grid.points[wall.columns()], 1}};
+      along[boundary.axis] = {};
+      apply(along, layer_shape(finer.points, boundary), 1, boundary.transfer.data, {transfers_of(level, w)});
+      boundary.transfer = {0, transfers_of(level, w), {0, grid.points[boundary.columns()], 1}};
     }
     if (depth + 1 < levels_.size()) find_gain(level, grid);
   }
@@ -101,7 +101,7 @@ void Cycle::run(std::size_t depth) {
                    e[i] = step * (gain[i] * r[i]);
                  });
   for (float step : std::span(plan_.steps).subspan(1)) relax(level, step);
-  balance<float>(level.system, level.e, as_source(level.system, level.r), {level.spare}, threads_);
+  free_residual<float>(level.system, level.e, as_source(level.system, level.r), {level.spare}, threads_);
   apply(next.down, level.system.points, plan_.channels, level.spare, {coarse.r});
   fold(coarse.system, coarse.r, threads_);
   run(depth + 1);
@@ -139,7 +139,8 @@ void Cycle::find_gain(Level& level, const Grid& grid) {
 }
 
 void Cycle::relax(Level& level, float step) {
-  balance<float>(level.system, level.e, as_source(level.system, level.r), {level.spare, level.gain, step}, threads_);
+  free_residual<float>(level.system, level.e, as_source(level.system, level.r), {level.spare, level.gain, step},
+                       threads_);
   std::swap(level.e, level.spare);
 }
 
@@ -160,7 +161,7 @@ void Cycle::factor_coarsest() {
     double* column = matrix_ + j * n;
     std::ranges::fill(probe, 0), probe[j] = 1;
     constrain(system, probe.data(), 1);
-    balance<double>(system, probe.data(), {}, {column}, 1);
+    free_residual<double>(system, probe.data(), {}, {column}, 1);
     constrain(system, column, 1);
     for (Index i = 0; i < n; ++i) column[i] = (i == j ? shift : 0) - unshifted * probe[i] - column[i];
   }

@@ -1,4 +1,4 @@
-// Multigrid's V-cycle on one field, in float. picp_fast/physics/solvers/multigrid.py is its specification.
+// Multigrid's V-cycle on one sample, in float. picp_fast/physics/solvers/multigrid.py is its specification.
 #pragma once
 
 #include "parallel.h"
@@ -31,9 +31,9 @@ class Cycle {
  public:
   Cycle(const Plan& plan, Arena& arena, int threads);
 
-  // Builds the grids' equations for one field.
+  // Builds the grids' equations for one sample.
   template <class T>
-  void set_up(const System<T>& field);
+  void set_up(const System<T>& sample);
 
   // One cycle from zero, from `finest().r` to `finest().e`.
   void run(std::size_t depth = 0);

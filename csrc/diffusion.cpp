@@ -35,7 +35,7 @@ PICP_INLINE V flux(Point<V> lower, Point<V> upper) {
 }
 
 template <class V>
-PICP_INLINE V wall_term(const auto& weights, Point<V> p) {
+PICP_INLINE V boundary_term(const auto& weights, Point<V> p) {
   return weights.conductance * p.k * (weights.ghost - p.u) + weights.supply;
 }
 
@@ -43,7 +43,7 @@ PICP_INLINE V wall_term(const auto& weights, Point<V> p) {
 // the row, and in a buffer of one row or one plane along the leading axes.
 // A `Bare` call has no field but u and k, and fits in cache. Asking at each vector would slow it by a quarter.
 template <int Dimensions, bool Harmonic, bool Bare, class T>
-bool residual_share(const Problem<T> problem, const Source<T> source, Fields<T> truth, const Output<T> out,
+bool residual_share(const Problem<T> problem, const Source<T> source, Samples<T> truth, const Output<T> out,
                     Worker worker) {
   using V = Vector<T>;
   const auto& axes = problem.grid.axes;
@@ -57,10 +57,10 @@ bool residual_share(const Problem<T> problem, const Source<T> source, Fields<T> 
 
   for_each_row<Dimensions>(problem.grid, worker, [&](const auto row) PICP_INLINE_LAMBDA {
     const T *u = row.in(problem.u), *k = row.in(problem.k);
-    const T* f = !Bare && source.fields.data ? row.in(source.fields) : nullptr;
+    const T* f = !Bare && source.samples.data ? row.in(source.samples) : nullptr;
     const T* y = !Bare && truth.data ? row.in(truth) : nullptr;
-    const Index start = row.field * problem.grid.points() + row.offset;
-    T* const handed[2] = {buffer + (1 + row.at[1]) * pitch, buffer};
+    const Index start = row.sample * problem.grid.points() + row.offset;
+    T* const carried[2] = {buffer + (1 + row.at[1]) * pitch, buffer};
     const Weights<T> weights[2] = {row.weights(axes, 0), row.weights(axes, 1)};
     const bool pinned = !row.inner && (weights[0].scale == 0 || weights[1].scale == 0);
     auto point = [&](auto span, Index offset)
@@ -70,7 +70,7 @@ bool residual_share(const Problem<T> problem, const Source<T> source, Fields<T> 
     for_each_leading_axis<Dimensions>([&](int a) PICP_INLINE_LAMBDA {
       if (!row.follows[a])
         for_each_span<T>(row, width, [&](auto span) PICP_INLINE_LAMBDA {
-          store(handed[a] + (span.x - row.begin), flux<Harmonic>(point(span, -row.before[a]), point(span, 0)));
+          store(carried[a] + (span.x - row.begin), flux<Harmonic>(point(span, -row.before[a]), point(span, 0)));
         });
     });
     V previous{};
@@ -85,14 +85,14 @@ bool residual_share(const Problem<T> problem, const Source<T> source, Fields<T> 
       const Point<V> p = point(span, 0);
       check.add(span.filled(p.k, 1));
 
-      // `balance` sums the source and the free axes, `mismatch` the axes that pin the row.
-      V balance = f ? span.load(f) : splat(source.uniform), mismatch{};
+      // `total` sums the source and the free axes, `mismatch` the axes that pin the row.
+      V total = f ? span.load(f) : splat(source.uniform), mismatch{};
       for_each_leading_axis<Dimensions>([&](int a) PICP_INLINE_LAMBDA {
-        T* slot = handed[a] + (span.x - row.begin);
+        T* slot = carried[a] + (span.x - row.begin);
         V upper = flux<Harmonic>(p, point(span, row.after[a]));
-        balance += weights[a].scale * (upper - load(slot));
+        total += weights[a].scale * (upper - load(slot));
         store(slot, upper);
-        if (!row.inner) (weights[a].scale == 0 ? mismatch : balance) += wall_term(weights[a], p);
+        if (!row.inner) (weights[a].scale == 0 ? mismatch : total) += boundary_term(weights[a], p);
       });
 
       V upper = flux<Harmonic>(p, {span.right(u, p.u), span.right(k, p.k)});
@@ -100,11 +100,11 @@ bool residual_share(const Problem<T> problem, const Source<T> source, Fields<T> 
       previous = upper;
       if (span.tail || span.x == 0) {
         const Weights<V>& end = span.tail ? tail : head;
-        V term = end.scale * inflow + wall_term(end, p);
-        r = term + (end.scale == 0 ? mismatch : balance);
+        V term = end.scale * inflow + boundary_term(end, p);
+        r = term + (end.scale == 0 ? mismatch : total);
         if (pinned) r = end.scale == 0 ? r : mismatch;
       } else {
-        r = pinned ? mismatch : balance + axes[2].inner.scale * inflow;
+        r = pinned ? mismatch : total + axes[2].inner.scale * inflow;
       }
       if (!Bare && out.gain) r = p.u + out.weight * span.load(out.gain + start) * r;
       if constexpr (std::is_same_v<T, float>)
@@ -116,16 +116,16 @@ bool residual_share(const Problem<T> problem, const Source<T> source, Fields<T> 
 }
 
 // With w = cotangent · scale, a face between points i and j adds k_face (u_j - u_i)(w_i - w_j) to the sum, unless
-// another axis pins them. Each point gathers the derivatives of its own faces and walls.
+// another axis pins them. Each point gathers the derivatives of its own faces and boundaries.
 template <int Dimensions, bool Harmonic>
-void gradients_share(const Problem<float> problem, Fields<float> cotangent, float* u_gradient, float* k_gradient,
+void gradients_share(const Problem<float> problem, Samples<float> cotangent, float* u_gradient, float* k_gradient,
                      Worker worker) {
   const auto& axes = problem.grid.axes;
   const Traffic traffic(problem.grid, u_gradient, k_gradient);
 
   for_each_row<Dimensions>(problem.grid, worker, [&](const auto row) PICP_INLINE_LAMBDA {
     const float *u = row.in(problem.u), *k = row.in(problem.k), *c = row.in(cotangent);
-    const Index start = row.field * problem.grid.points() + row.offset;
+    const Index start = row.sample * problem.grid.points() + row.offset;
     const Weights<float> weights[2] = {row.weights(axes, 0), row.weights(axes, 1)};
     const bool pins[2] = {!row.inner && weights[0].scale == 0, !row.inner && weights[1].scale == 0};
 
@@ -139,16 +139,16 @@ void gradients_share(const Problem<float> problem, Fields<float> cotangent, floa
         du += face_mean<Harmonic>(p.k, other.k) * w_rise;
         dk -= face_mean_slope<Harmonic>(p.k, other.k) * (other.u - p.u) * w_rise;
       };
-      auto add_wall = [&](const auto& wall, Floats counted) PICP_INLINE_LAMBDA {
-        du -= counted * wall.conductance * p.k;
-        dk += counted * wall.conductance * (wall.ghost - p.u);
+      auto add_boundary = [&](const auto& boundary, Floats counted) PICP_INLINE_LAMBDA {
+        du -= counted * boundary.conductance * p.k;
+        dk += counted * boundary.conductance * (boundary.ghost - p.u);
       };
       auto unless_pinned_end = [&](Floats v) PICP_INLINE_LAMBDA { return along.scale == 0 ? Floats{} : v; };
 
       for_each_leading_axis<Dimensions>([&](int a) PICP_INLINE_LAMBDA {
-        if (pins[a]) add_wall(weights[a], own);
+        if (pins[a]) add_boundary(weights[a], own);
         if (pins[1 - a]) return;
-        if (!row.inner && !pins[a]) add_wall(weights[a], unless_pinned_end(own));
+        if (!row.inner && !pins[a]) add_boundary(weights[a], unless_pinned_end(own));
         auto add_neighbour = [&](Index offset, int step) PICP_INLINE_LAMBDA {
           if (!row.inner && offset == 0) return;
           Floats w_rise = span.load(c + offset) * axes[a].at(row.at[a] + step).scale - own * weights[a].scale;
@@ -159,10 +159,10 @@ void gradients_share(const Problem<float> problem, Fields<float> cotangent, floa
       });
 
       if (pins[0] || pins[1]) {
-        add_wall(along, own - unless_pinned_end(own));
+        add_boundary(along, own - unless_pinned_end(own));
       } else {
         const Floats w = own * along.scale;
-        add_wall(along, own);
+        add_boundary(along, own);
         add_face({span.left(u, p.u), span.left(k, p.k)},
                  span.left(c, own) * weights_from(axes[2], span.x - 1).scale - w);
         add_face({span.right(u, p.u), span.right(k, p.k)},
@@ -190,8 +190,8 @@ void specialised(const auto& problem, int threads, Body&& body) {
 }  // namespace
 
 template <class T>
-bool residual(const Problem<T>& problem, Source<T> source, Fields<T> truth, Output<T> out, int threads) {
-  const bool bare = !source.fields.data && !truth.data && !out.gain && !Traffic(problem.grid, out.data).large();
+bool residual(const Problem<T>& problem, Source<T> source, Samples<T> truth, Output<T> out, int threads) {
+  const bool bare = !source.samples.data && !truth.data && !out.gain && !Traffic(problem.grid, out.data).large();
   std::atomic<bool> positive = true;
   specialised(problem, threads, [&]<int Dimensions, bool Harmonic>(Worker worker) {
     constexpr bool common = Harmonic && std::is_same_v<T, float>;  // and so worth compiling twice
@@ -202,10 +202,10 @@ bool residual(const Problem<T>& problem, Source<T> source, Fields<T> truth, Outp
   return positive;
 }
 
-template bool residual(const Problem<float>&, Source<float>, Fields<float>, Output<float>, int);
-template bool residual(const Problem<double>&, Source<double>, Fields<double>, Output<double>, int);
+template bool residual(const Problem<float>&, Source<float>, Samples<float>, Output<float>, int);
+template bool residual(const Problem<double>&, Source<double>, Samples<double>, Output<double>, int);
 
-void gradients(const Problem<float>& problem, Fields<float> cotangent, float* u_gradient, float* k_gradient,
+void gradients(const Problem<float>& problem, Samples<float> cotangent, float* u_gradient, float* k_gradient,
                int threads) {
   specialised(problem, threads, [&]<int Dimensions, bool Harmonic>(Worker worker) {
     gradients_share<Dimensions, Harmonic>(problem, cotangent, u_gradient, k_gradient, worker);

@@ -44,14 +44,14 @@ PICP_INLINE Corners<D, V> force(const auto& u, const auto& couplings, V modulus)
   return f;
 }
 
-// Undoes the modes along the first axis that is left. The upper corners' forces wait in `handed` for the next element
+// Undoes the modes along the first axis that is left. The upper corners' forces wait in `carried` for the next element
 // on that axis, and the lower corners' are joined by those that the previous element left there.
 template <int D, class T>
-PICP_INLINE auto hand_over(const auto& f, T* handed, bool first) {
+PICP_INLINE auto carry_over(const auto& f, T* carried, bool first) {
   Corners<D - 1, Vector<T>> lower;
   unroll<1 << (D - 1)>([&](auto m) PICP_INLINE_LAMBDA {
-    lower[m] = f[2 * m] - f[2 * m + 1] + (first ? Vector<T>{} : load(handed + m * lanes_of<T>));
-    store(handed + m * lanes_of<T>, f[2 * m] + f[2 * m + 1]);
+    lower[m] = f[2 * m] - f[2 * m + 1] + (first ? Vector<T>{} : load(carried + m * lanes_of<T>));
+    store(carried + m * lanes_of<T>, f[2 * m] + f[2 * m + 1]);
   });
   return lower;
 }
@@ -73,15 +73,15 @@ PICP_INLINE auto modes_at(Span<T, Tail> span, const T* row, Index above, Index b
 // a `strip` of its rows, and repeats the row before only for the forces that it hands over. With no data in `out`,
 // the whole strip is only for those.
 template <int D, class T>
-bool layer(const Problem<T>& problem, const Load<T>& load, Index field, Index z, Range strip, T* buffer,
+bool layer(const Problem<T>& problem, const Load<T>& load, Index sample, Index z, Range strip, T* buffer,
            const Output<T> out) {
   using V = Vector<T>;
   const Index depth = problem.nodes[0], height = D == 3 ? problem.nodes[1] : 1, width = problem.nodes[D - 1];
   const Index points = depth * height * width, pitch = round_up(width, lanes_of<T>);
   const Index first_row = std::max<Index>(strip.begin - 1, 0);
   constexpr int rows = 1 << (D - 1);
-  const T *modulus = problem.modulus[field], *forces[D];
-  unroll<D>([&](auto a) { forces[a] = load[a].fields[field]; });
+  const T *modulus = problem.modulus[sample], *forces[D];
+  unroll<D>([&](auto a) { forces[a] = load[a].samples[sample]; });
   PositiveCheck<T> check;
 
   for (Index y = first_row; y < strip.end; ++y) {
@@ -89,10 +89,10 @@ bool layer(const Problem<T>& problem, const Load<T>& load, Index field, Index z,
     const Index offset = (z * height + y) * width;
     const Index above = last_layer ? 0 : height * width, behind = last_row ? 0 : width;
     const T row_scale = (z == 0 || last_layer ? 2 : 1) * (D == 3 && (y == 0 || last_row) ? 2 : 1);
-    const T* u = problem.u[field] + offset;
+    const T* u = problem.u[sample] + offset;
     V previous[D] = {};
 
-    // Past the far walls there are no elements, which a modulus of zero expresses.
+    // Past the far boundaries there are no elements, which a modulus of zero expresses.
     auto element_modulus = [&](auto span) PICP_INLINE_LAMBDA {
       if (problem.nodal) check.add(span.filled(span.load(modulus + offset), 1));
       if (last_layer || last_row) return V{};
@@ -105,23 +105,23 @@ bool layer(const Problem<T>& problem, const Load<T>& load, Index field, Index z,
       const V e = element_modulus(span);
       std::array<Corners<D, V>, D> modes;
       unroll<D>([&](auto a) PICP_INLINE_LAMBDA { modes[a] = modes_at<D>(span, u + a * points, above, behind); });
-      V scale = splat(row_scale);  // a node on a wall has half the volume
+      V scale = splat(row_scale);  // a node on a boundary has half the volume
       if (span.x == 0) scale = lane_numbers<T>() == 0 ? 2 * scale : scale;
       if (span.tail) scale = lane_numbers<T>() == span.count - 1 ? 2 * scale : scale;
 
       unroll<D>([&](auto a) PICP_INLINE_LAMBDA {
         auto slot = [&](Index row)
                         PICP_INLINE_LAMBDA { return buffer + ((row * pitch + span.x) * D + a * lanes_of<T>)*rows; };
-        const auto face = hand_over<D>(force<D, a>(modes, problem.couplings, e), slot(1 + y - first_row), z == 0);
+        const auto face = carry_over<D>(force<D, a>(modes, problem.couplings, e), slot(1 + y - first_row), z == 0);
         Corners<1, V> edge;
         if constexpr (D == 3)
-          edge = hand_over<2>(face, slot(0), y == 0);
+          edge = carry_over<2>(face, slot(0), y == 0);
         else
           edge = face;
         const V upper = edge[0] + edge[1], node = edge[0] - edge[1] + shift_in(previous[a], upper);
         previous[a] = upper;
         if (!out.data || y < strip.begin) return;
-        const Index at = (field * D + a) * points + offset;
+        const Index at = (sample * D + a) * points + offset;
         V r = (forces[a] ? span.load(forces[a] + offset) : splat(load[a].uniform)) - scale * node;
         if (out.gain) r = span.load(u + a * points) + out.weight * span.load(out.gain + at) * r;
         span.store(out.data + at, r);
@@ -136,7 +136,7 @@ bool run(const Problem<T>& problem, const Load<T>& load, Output<T> out, int thre
   const Index depth = problem.nodes[0], height = D == 3 ? problem.nodes[1] : 1, width = problem.nodes[D - 1];
   if (problem.batch == 0) return true;
   threads = threads_for(threads, double(D << D) * problem.batch * depth * height * width);
-  // Strips keep the handed forces in cache, and make each thread's block about square, so that it repeats the least.
+  // Strips keep the carried forces in cache, and make each thread's block about square, so that it repeats the least.
   const Index square = Index(std::sqrt(double(threads) * height / depth / problem.batch));
   const Index strips = std::clamp<Index>(std::max(square, height * width >> 13), 1, ceil_div(height, 4));
   std::atomic<bool> positive = true;
@@ -156,21 +156,21 @@ bool run(const Problem<T>& problem, const Load<T>& load, Output<T> out, int thre
 }
 
 template <int D>
-void products_of_rows(const Problem<float>& problem, Fields<float> v, float* out, Worker worker) {
+void products_of_rows(const Problem<float>& problem, Samples<float> v, float* out, Worker worker) {
   const Index depth = problem.nodes[0], height = D == 3 ? problem.nodes[1] : 1, width = problem.nodes[D - 1];
   const Index points = depth * height * width, rows = height - (D == 3);
   const auto [first, last] = worker.share(problem.batch * (depth - 1) * rows);
   for (Index i = first; i < last; ++i) {
-    const Index field = i / rows / (depth - 1), offset = (i / rows % (depth - 1) * height + i % rows) * width;
+    const Index sample = i / rows / (depth - 1), offset = (i / rows % (depth - 1) * height + i % rows) * width;
     for_each_span<float>(Range{0, width}, width, [&](auto span) PICP_INLINE_LAMBDA {
-      auto modes_of = [&](const float* fields, int a) PICP_INLINE_LAMBDA {
-        return modes_at<D>(span, fields + a * points + offset, height * width, width);
+      auto modes_of = [&](const float* samples, int a) PICP_INLINE_LAMBDA {
+        return modes_at<D>(span, samples + a * points + offset, height * width, width);
       };
       std::array<Corners<D, Floats>, D> modes;
-      unroll<D>([&](auto a) PICP_INLINE_LAMBDA { modes[a] = modes_of(problem.u[field], a); });
+      unroll<D>([&](auto a) PICP_INLINE_LAMBDA { modes[a] = modes_of(problem.u[sample], a); });
       Floats total{};
       unroll<D>([&](auto a) PICP_INLINE_LAMBDA {
-        const auto f = force<D, a>(modes, problem.couplings, splat(1.f)), other = modes_of(v[field], a);
+        const auto f = force<D, a>(modes, problem.couplings, splat(1.f)), other = modes_of(v[sample], a);
         unroll<(1 << D) - 1>([&](auto m) PICP_INLINE_LAMBDA { total += f[m + 1] * other[m + 1]; });
       });
       decltype(span){span.x, span.count - span.tail}.store(out + i * (width - 1), total);
@@ -188,7 +188,7 @@ bool residual(const Problem<T>& problem, const Load<T>& load, Output<T> out, int
 template bool residual(const Problem<float>&, const Load<float>&, Output<float>, int);
 template bool residual(const Problem<double>&, const Load<double>&, Output<double>, int);
 
-void products(const Problem<float>& problem, Fields<float> v, float* out, int threads) {
+void products(const Problem<float>& problem, Samples<float> v, float* out, int threads) {
   const auto& nodes = problem.nodes;
   const double points = double(problem.batch) * nodes[0] * nodes[1] * (problem.dimensions == 3 ? nodes[2] : 1);
   parallel(threads_for(threads, (problem.dimensions << problem.dimensions) * points), [&](Worker worker) {

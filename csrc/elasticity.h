@@ -15,7 +15,7 @@ struct Problem {
   std::array<Index, 3> nodes;  // along the first `dimensions` axes
   const T* couplings;          // as picp_fast/ops/elasticity/element.py lays them out
   bool nodal;                  // whether the modulus is given on nodes, or else on elements
-  stencil::Fields<T> u, modulus;
+  stencil::Samples<T> u, modulus;
 };
 
 // Writes load - K u / volume at each node. Returns false if a modulus on the nodes was not positive and finite.
@@ -23,6 +23,6 @@ template <class T>
 bool residual(const Problem<T>& problem, const Load<T>& load, stencil::Output<T> out, int threads);
 
 // Writes v · K u / volume on each element, for a modulus of one.
-void products(const Problem<float>& problem, stencil::Fields<float> v, float* out, int threads);
+void products(const Problem<float>& problem, stencil::Samples<float> v, float* out, int threads);
 
 }  // namespace picp::elasticity

@@ -31,19 +31,19 @@ struct Grid {
   Index points() const { return axes[0].points * axes[1].points * axes[2].points; }
 };
 
-// A batch of contiguous fields. With a stride of zero they are one field.
+// A batch of contiguous samples. With a stride of zero they are one sample.
 template <class T>
-struct Fields {
+struct Samples {
   const T* data = nullptr;
   Index stride = 0;
 
-  const T* operator[](Index field) const { return data ? data + field * stride : nullptr; }
+  const T* operator[](Index sample) const { return data ? data + sample * stride : nullptr; }
 };
 
-// One component of a source: `fields` if they have data, and otherwise `uniform`.
+// One component of a source: `samples` if they have data, and otherwise `uniform`.
 template <class T>
 struct Source {
-  Fields<T> fields;
+  Samples<T> samples;
   T uniform = 0;
 };
 

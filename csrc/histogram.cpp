@@ -42,9 +42,9 @@ void histogram(const T* x, Index rows, Index length, const Index* lows, const In
                Index group_count, Index bins, int threads) {
   // Each further thread needs a table of its own, which must not cost more than its counting.
   const Index values = rows * length, size = group_count * bins;
-  const int team = std::clamp<Index>(values / (4 * size), 1, threads_for(threads, values));
-  std::vector<std::vector<Index>> tables(team);
-  parallel(team, [&](Worker worker) {
+  const int workers = std::clamp<Index>(values / (4 * size), 1, threads_for(threads, values));
+  std::vector<std::vector<Index>> tables(workers);
+  parallel(workers, [&](Worker worker) {
     if (worker.index) tables[worker.index].resize(size);
     Index* table = worker.index ? tables[worker.index].data() : counts;
     auto [first, last] = worker.share(values);

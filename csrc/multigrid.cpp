@@ -24,18 +24,18 @@ class Solver {
   }
 
   // `proceed` is asked before each cycle.
-  std::optional<Failure> correct(const System<T>& field, const T* u, const Sources<T>& source, const Goal& goal, T* e,
+  std::optional<Failure> correct(const System<T>& sample, const T* u, const Sources<T>& source, const Goal& goal, T* e,
                                  auto&& proceed) {
     auto linearise = [&](auto start, T* r) {
       each([=](Index i) { e[i] = start(i); });
-      constrain(field, e, threads_);
-      return balance<T>(field, e, source, {r}, threads_);
+      constrain(sample, e, threads_);
+      return free_residual<T>(sample, e, source, {r}, threads_);
     };
     if (goal.against_zero) linearise([](Index) { return T(0); }, left_);
     if (!linearise([=](Index i) { return u[i]; }, r_)) return Failure{0, 0, NAN};
-    cycle_.set_up(field);
+    cycle_.set_up(sample);
     volumes(cycle_.finest().system, volumes_, threads_);
-    absorption_ = goal.anchored && field.floats() ? absorption(field, threads_) : 0;
+    absorption_ = goal.anchored && sample.floats() ? absorption(sample, threads_) : 0;
 
     each([=](Index i) { e[i] -= u[i]; });
     if (goal.tolerance == 0) return iterate(r_, goal.cycles, 0, e, proceed), std::nullopt;
@@ -44,30 +44,30 @@ class Solver {
     const double of_zero = goal.against_zero ? norm(left_) : 0;
     double left = norm(r_);
     const double size = of_zero > 0 ? of_zero : left;
-    const System<T> homogeneous = field.homogeneous();
+    const System<T> homogeneous = sample.homogeneous();
     each([=](Index i) { e[i] = 0; });
     for (Index cycles = 0; !(left <= goal.tolerance * size && std::isfinite(left)); left = norm(left_)) {
       if (cycles >= goal.cycles || !std::isfinite(left)) return Failure{0, cycles, left / size};
       const double reduction = std::max(goal.tolerance * size / left / 2, least_reduction);
       cycles += std::max<Index>(iterate(cycles ? left_ : r_, goal.cycles - cycles, reduction, e, proceed), 1);
       if (!proceed()) return {};
-      absorbing_balance(homogeneous, e, as_source(homogeneous, r_), left_);
+      absorbing_residual(homogeneous, e, as_source(homogeneous, r_), left_);
     }
     each([=, start = left_](Index i) { start[i] = u[i]; });
-    constrain(field, left_, threads_);
+    constrain(sample, left_, threads_);
     each([=, start = left_](Index i) { e[i] += start[i] - u[i]; });
     return {};
   }
 
  private:
-  // Adds to e the steps of conjugate gradients on `balance`, until it has shrunk by `reduction`. Returns their count.
-  Index iterate(const T* balance, Index cycles, double reduction, T* e, auto&& proceed) {
+  // Adds to e the steps of conjugate gradients on `residual`, until it has shrunk by `reduction`. Returns their count.
+  Index iterate(const T* residual, Index cycles, double reduction, T* e, auto&& proceed) {
     Cycle::Level& level = cycle_.finest();
     float* const r = level.r;
     // Units can be extreme.
-    const double mean = sum_over(size_, threads_, [=](Index i) { return std::abs(balance[i]); }) / size_;
+    const double mean = sum_over(size_, threads_, [=](Index i) { return std::abs(residual[i]); }) / size_;
     const double unit = std::max<double>(mean, std::numeric_limits<T>::min());
-    each([=, scale = T(1 / unit)](Index i) { r[i] = float(scale * balance[i]); });
+    each([=, scale = T(1 / unit)](Index i) { r[i] = float(scale * residual[i]); });
 
     const double goal = reduction > 0 ? reduction * reduction * dot(r, r) : 0;
     auto ratio = [](double numerator, double denominator) { return denominator > 0 ? numerator / denominator : 0; };
@@ -82,7 +82,7 @@ class Solver {
         });
       std::swap(direction_, level.e), previous = product;
       const float *direction = direction_, *change = level.spare;
-      absorbing_balance(level.system, direction, {}, level.spare);
+      absorbing_residual(level.system, direction, {}, level.spare);
       const double length = ratio(product, -dot(direction, change));
       each([=, step = T(length * unit)](Index i) { e[i] += step * direction[i]; });
       if (taken + 1 < cycles) each([=, step = float(length)](Index i) { r[i] += step * change[i]; });
@@ -91,8 +91,8 @@ class Solver {
   }
 
   template <class U>
-  void absorbing_balance(const System<U>& system, const U* e, const Sources<U>& source, U* out) {
-    steady::balance<U>(system, e, source, {out}, threads_);
+  void absorbing_residual(const System<U>& system, const U* e, const Sources<U>& source, U* out) {
+    steady::free_residual<U>(system, e, source, {out}, threads_);
     if (absorption_ > 0) each([=, rate = U(absorption_)](Index i) { out[i] -= rate * e[i]; });
   }
 
@@ -106,20 +106,20 @@ class Solver {
   const Index size_;
   const int threads_;
   float *volumes_, *direction_;
-  T *r_, *left_;  // the balance of u, and what e leaves of it
+  T *r_, *left_;  // the residual of u, and what e leaves of it
   double absorption_ = 0;
 };
 
-// How many fields run side by side, each on one thread. One means that all threads share each field in turn, which is
-// for fields that keep more threads busy that way, or whose workspaces would be large.
-int teams(const Plan& plan, Index batch, int threads) {
+// How many samples run side by side, each on one thread. One means that all threads share each sample in turn, which is
+// for samples that keep more threads busy that way, or whose workspaces would be large.
+int solver_count(const Plan& plan, Index batch, int threads) {
   const Index size = plan.channels * plan.grids[0].points.count();
   const int side_by_side = int(std::clamp<Index>(batch, 1, threads));
   return size >= 1 << 20 || side_by_side < threads_for(threads, 2.0 * size) ? 1 : side_by_side;
 }
 
 template <class T>
-Index bytes_per_team(const Plan& plan) {
+Index bytes_per_solver(const Plan& plan) {
   Arena counter;
   const Solver<T> solver(plan, counter, 1);
   return counter.used();
@@ -129,29 +129,29 @@ Index bytes_per_team(const Plan& plan) {
 
 template <class T>
 Index workspace_bytes(const Plan& plan, Index batch, int threads) {
-  return teams(plan, batch, threads) * bytes_per_team<T>(plan);
+  return solver_count(plan, batch, threads) * bytes_per_solver<T>(plan);
 }
 
 template <class T>
-std::optional<Failure> correct(const Plan& plan, const System<T>& system, Fields<T> u, const Sources<T>& source,
+std::optional<Failure> correct(const Plan& plan, const System<T>& system, Samples<T> u, const Sources<T>& source,
                                const Goal& goal, T* out, std::byte* workspace, const std::function<void()>& poll,
                                int threads) {
-  const int count = teams(plan, system.batch, threads);
+  const int count = solver_count(plan, system.batch, threads);
   std::vector<std::optional<Failure>> failures(count);
-  std::atomic<Index> next = 0, end = system.batch;  // fields take unequal numbers of cycles, so threads fetch them
+  std::atomic<Index> next = 0, end = system.batch;  // samples take unequal numbers of cycles, so threads fetch them
   parallel(count, [&](Worker worker) {
     try {
-      Arena arena(workspace + worker.index * bytes_per_team<T>(plan));
+      Arena arena(workspace + worker.index * bytes_per_solver<T>(plan));
       Solver<T> solver(plan, arena, count == 1 ? threads : 1);
       for (Index i; (i = next++) < end;) {
         Sources<T> own = source;
-        for (auto& component : own) component.fields = {component.fields[i]};
-        auto failure = solver.correct(system.field(i), u[i], own, goal, out + i * system.size(), [&] {
+        for (auto& component : own) component.samples = {component.samples[i]};
+        auto failure = solver.correct(system.sample(i), u[i], own, goal, out + i * system.size(), [&] {
           if (worker.index == 0) poll();
           return i < end;
         });
         if (!failure) continue;
-        failure->field = i, failures[worker.index] = failure;
+        failure->sample = i, failures[worker.index] = failure;
         for (Index seen = end; i < seen && !end.compare_exchange_weak(seen, i);) continue;
       }
     } catch (...) {
@@ -159,12 +159,12 @@ std::optional<Failure> correct(const Plan& plan, const System<T>& system, Fields
       throw;
     }
   });
-  return std::ranges::min(failures, {}, [&](auto& failure) { return failure ? failure->field : system.batch; });
+  return std::ranges::min(failures, {}, [&](auto& failure) { return failure ? failure->sample : system.batch; });
 }
 
-#define PICP_INSTANTIATE(T)                                                                                         \
-  template Index workspace_bytes<T>(const Plan&, Index, int);                                                       \
-  template std::optional<Failure> correct(const Plan&, const System<T>&, Fields<T>, const Sources<T>&, const Goal&, \
+#define PICP_INSTANTIATE(T)                                                                                          \
+  template Index workspace_bytes<T>(const Plan&, Index, int);                                                        \
+  template std::optional<Failure> correct(const Plan&, const System<T>&, Samples<T>, const Sources<T>&, const Goal&, \
                                           T*, std::byte*, const std::function<void()>&, int);
 PICP_INSTANTIATE(float)
 PICP_INSTANTIATE(double)

@@ -1,4 +1,4 @@
-// Threads and their scratch memory. 
+// Threads and their scratch memory.
 #pragma once
 
 #include <algorithm>
@@ -23,7 +23,8 @@ inline int threads_for(int threads, double operations) {
 // Calls body(worker) for each of `threads` workers. They may run in turn, so none may wait for another.
 template <class Body>
 void parallel(int threads, const Body& body) {
-  runtime::run_workers(threads, [](const void* body, Worker worker) { (*static_cast<const Body*>(body))(worker); }, &body);
+  runtime::run_workers(
+      threads, [](const void* body, Worker worker) { (*static_cast<const Body*>(body))(worker); }, &body);
 }
 
 // Calls body(i) for each i below `count`, in vectors. No call may depend on another.

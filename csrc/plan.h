@@ -17,7 +17,7 @@ using Separable = std::array<banded::Matrix, 3>;
 struct Grid {
   Shape points;
   std::array<double, 3> spacing;
-  // From the finer grid: k, a wall's transfer and a residual. Then, to it, a correction.
+  // From the finer grid: k, a boundary's transfer and a residual. Then, to it, a correction.
   Separable coefficient, mean, down, up;
   // In elasticity: the element, and the bound as a factor for each component times the modulus around a node.
   std::vector<double> couplings;

@@ -71,10 +71,10 @@ struct Row {
   // Merges `partial(first, last)` of each thread's share. The compiler vectorises the plain loops given.
   template <class Result, class Partial, class Merge>
   Result reduce(Result result, Partial partial, Merge merge) const {
-    const int team = threads_for(threads, length);
-    if (team == 1) return partial(0, length);
+    const int workers = threads_for(threads, length);
+    if (workers == 1) return partial(0, length);
     std::mutex mutex;
-    parallel(team, [&](Worker worker) {
+    parallel(workers, [&](Worker worker) {
       auto [first, last] = worker.share(length);
       Result part = partial(first, last);
       std::lock_guard lock(mutex);

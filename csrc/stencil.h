@@ -1,5 +1,5 @@
-// Walks a batch of 1D to 3D grids row by row, with each point's neighbours and the weights of the walls.
-// A neighbour beyond a wall is the point itself, so every difference across a wall vanishes unasked.
+// Walks a batch of 1D to 3D grids row by row, with each point's neighbours and the weights of the boundaries.
+// A neighbour beyond a boundary is the point itself, so every difference across one is zero.
 #pragma once
 
 #include <array>
@@ -13,23 +13,23 @@ namespace picp::stencil {
 // Long rows are cut into strips, which threads can share and whose buffers stay in cache.
 constexpr Index strip_width = 1024;
 
-// The part [begin, end) of a row. An inner row touches no wall of the leading axes, and follows its neighbours on
+// The part [begin, end) of a row. An inner row touches no boundary of the leading axes, and follows its neighbours on
 // both. Most rows are inner, and short enough that looking this up would cost as much as their arithmetic.
 template <bool Inner>
 struct Row {
   static constexpr bool inner = Inner;
-  Index field, begin, end;
-  Index offset;                        // of the whole row within its field
+  Index sample, begin, end;
+  Index offset;                        // of the whole row within its sample
   std::array<Index, 2> at;             // along the two leading axes
-  std::array<Index, 2> before, after;  // the distance to the neighbouring rows: zero at a wall
+  std::array<Index, 2> before, after;  // the distance to the neighbouring rows: zero at a boundary
   std::array<bool, 2> follows;         // whether this thread has walked the row before
 
-  auto* in(const auto& fields) const { return fields.data + field * fields.stride + offset; }
+  auto* in(const auto& samples) const { return samples.data + sample * samples.stride + offset; }
   auto weights(const auto& axes, int a) const { return Inner ? axes[a].inner : axes[a].at(at[a]); }
   Index ahead() const { return std::max(after[0], after[1]); }  // to the neighbour that is not yet in cache
 };
 
-// Calls body(row) for a worker's share of the rows, in the order field, strip, plane, row.
+// Calls body(row) for a worker's share of the rows, in the order sample, strip, plane, row.
 template <int Dimensions, class Body>
 PICP_INLINE void for_each_row(const auto& grid, Worker worker, Body&& body) {
   const Index depth = Dimensions == 3 ? grid.axes[0].points : 1, height = Dimensions >= 2 ? grid.axes[1].points : 1;
@@ -37,7 +37,7 @@ PICP_INLINE void for_each_row(const auto& grid, Worker worker, Body&& body) {
   const auto [first, last] = worker.share(grid.batch * strips * depth * height);
 
   for (Index plane = first / height; plane * height < last; ++plane) {
-    const Index z = plane % depth, field = plane / depth / strips;
+    const Index z = plane % depth, sample = plane / depth / strips;
     const Index begin = plane / depth % strips * strip, end = std::min(begin + strip, width);
     const Index below = z > 0 ? height * width : 0, above = z < depth - 1 ? height * width : 0;
     const Index walked = plane * height - first, stop = std::min(height, last - plane * height);
@@ -47,10 +47,10 @@ PICP_INLINE void for_each_row(const auto& grid, Worker worker, Body&& body) {
       const bool follows_plane = z > 0 && walked + y >= height, follows_row = y > 0 && walked + y > 0;
       if (follows_row && (Dimensions < 3 || (follows_plane && above)))
         for (; y < stop - 1; ++y)
-          body(Row<true>{field, begin, end, offset(y), {z, y}, {below, width}, {above, width}, {true, true}});
+          body(Row<true>{sample, begin, end, offset(y), {z, y}, {below, width}, {above, width}, {true, true}});
       const Index front = y > 0 ? width : 0, back = y < height - 1 ? width : 0;
       const std::array follows{follows_plane, follows_row};
-      body(Row<false>{field, begin, end, offset(y), {z, y}, {below, front}, {above, back}, follows});
+      body(Row<false>{sample, begin, end, offset(y), {z, y}, {below, front}, {above, back}, follows});
     }
   }
 }
@@ -153,7 +153,7 @@ class Traffic {
   bool large_, streams_;
 };
 
-// The weights of the points x, x + 1, ... of an axis. A point beyond a wall is the one before it.
+// The weights of the points x, x + 1, ... of an axis. A point beyond a boundary is the one before it.
 template <class T>
 PICP_INLINE Weights<Vector<T>> weights_from(const Axis<T>& axis, Index x) {
   auto lane_of = [&](Index point) { return int(std::clamp<Index>(point - x, -1, lanes_of<T>)); };

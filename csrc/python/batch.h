@@ -3,12 +3,12 @@
 
 #include <algorithm>
 
-#include "python/binding.h"
 #include "grid.h"
+#include "python/binding.h"
 
 namespace picp::python {
 
-// (batch, channels, *grid), with any batch stride: a channel of a larger tensor, or one field for all, needs no copy.
+// (batch, channels, *grid), with any batch stride: a channel of a larger tensor, or one sample for all, needs no copy.
 template <class T>
 using BatchOf = nb::ndarray<const T, nb::device::cpu>;
 template <class T>
@@ -22,19 +22,19 @@ void require_shape_of(const auto& u, const auto& tensor) {
 }
 
 template <class T>
-stencil::Fields<T> fields(const BatchOf<T>& tensor) {
+stencil::Samples<T> samples_of(const BatchOf<T>& tensor) {
   Index packed = 1;
   for (auto dim = tensor.ndim() - 1; dim >= 1; packed *= tensor.shape(dim--))
     require(tensor.size() == 0 || tensor.shape(dim) == 1 || tensor.stride(dim) == packed,
-            "stencil: a field is strided");
+            "stencil: a sample is strided");
   return {tensor.data(), tensor.stride(0)};
 }
 
 // An optional tensor of the shape of u.
-inline stencil::Fields<float> fields(const Batch& u, const std::optional<Batch>& tensor) {
+inline stencil::Samples<float> samples_of(const Batch& u, const std::optional<Batch>& tensor) {
   if (!tensor) return {};
   require_shape_of(u, *tensor);
-  return fields(*tensor);
+  return samples_of(*tensor);
 }
 
 }  // namespace picp::python

@@ -15,21 +15,21 @@ diffusion::Problem<float> problem(const Batch& u, const Batch& k, const std::vec
     grid.axes[3 - dimensions + axis] = {
         Index(u.shape(2 + axis)), {n[0], n[1], n[2], n[3]}, {n[4], n[5], n[6], n[7]}, {n[8], 0, 0, 0}};
   }
-  return {grid, harmonic, fields(u), fields(u, k)};
+  return {grid, harmonic, samples_of(u), samples_of(u, k)};
 }
 
 bool residual(Batch u, Batch k, std::optional<Batch> source, float uniform_source, std::optional<Batch> truth,
               float weight, const std::vector<float>& stencil, bool harmonic, BatchOutput out, int threads) {
   require_shape_of(u, out);
-  return diffusion::residual(problem(u, k, stencil, harmonic), {fields(u, source), uniform_source}, fields(u, truth),
-                             {out.data(), nullptr, weight}, threads);
+  return diffusion::residual(problem(u, k, stencil, harmonic), {samples_of(u, source), uniform_source},
+                             samples_of(u, truth), {out.data(), nullptr, weight}, threads);
 }
 
 void gradients(Batch u, Batch k, Batch cotangent, const std::vector<float>& stencil, bool harmonic,
                BatchOutput u_gradient, std::optional<BatchOutput> k_gradient, int threads) {
   require_shape_of(u, u_gradient);
   if (k_gradient) require_shape_of(u, *k_gradient);
-  diffusion::gradients(problem(u, k, stencil, harmonic), fields(u, cotangent), u_gradient.data(),
+  diffusion::gradients(problem(u, k, stencil, harmonic), samples_of(u, cotangent), u_gradient.data(),
                        data_or_null(k_gradient), threads);
 }
 

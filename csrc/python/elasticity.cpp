@@ -19,25 +19,25 @@ elasticity::Problem<float> problem(const Batch& u, const auto& scalars, const st
     require(nodes[axis] >= 2 && Index(scalars.shape(2 + axis)) == nodes[axis] - !nodal,
             "elasticity: a scalar field is neither on the nodes nor on the elements");
   }
-  return {Index(u.shape(0)), d, nodes, couplings.data(), nodal, fields(u), {}};
+  return {Index(u.shape(0)), d, nodes, couplings.data(), nodal, samples_of(u), {}};
 }
 
 void residual(Batch u, Batch modulus, std::optional<Batch> load, const std::vector<float>& couplings, BatchOutput out,
               int threads) {
   auto given = problem(u, modulus, couplings);
-  given.modulus = fields(modulus);
+  given.modulus = samples_of(modulus);
   require_shape_of(u, out);
   elasticity::Load<float> components;
-  if (const auto all = fields(u, load); all.data && u.size())
+  if (const auto all = samples_of(u, load); all.data && u.size())
     for (int a = 0; a < given.dimensions; ++a)
-      components[a].fields = {all.data + a * (u.size() / u.shape(0) / u.shape(1)), all.stride};
+      components[a].samples = {all.data + a * (u.size() / u.shape(0) / u.shape(1)), all.stride};
   elasticity::residual(given, components, {out.data()}, threads);
 }
 
 void products(Batch u, Batch v, const std::vector<float>& couplings, BatchOutput out, int threads) {
   const auto given = problem(u, out, couplings);
   require(!given.nodal, "elasticity: the products lie on the elements");
-  elasticity::products(given, fields(u, v), out.data(), threads);
+  elasticity::products(given, samples_of(u, v), out.data(), threads);
 }
 
 Bindings bindings{[](nb::module_& m) {

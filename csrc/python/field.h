@@ -1,8 +1,8 @@
 // Tensors as the fields and parameters of a layer.
 #pragma once
 
-#include "python/binding.h"
 #include "layer.h"
+#include "python/binding.h"
 
 namespace picp::python {
 

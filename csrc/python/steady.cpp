@@ -8,11 +8,11 @@
 namespace picp::python {
 namespace {
 
-bool residual(Batch u, const Components<float>& source, Batch k, const Walls<float>& walls, bool harmonic,
+bool residual(Batch u, const Components<float>& source, Batch k, const Boundaries<float>& boundaries, bool harmonic,
               const std::vector<float>& couplings, BatchOutput out, int threads) {
-  const auto system = system_of(u, k, walls, harmonic, couplings);
+  const auto system = system_of(u, k, boundaries, harmonic, couplings);
   require_shape_of(u, out);
-  return steady::residual(system, fields(u), sources_of(u, source), out.data(), threads);
+  return steady::residual(system, samples_of(u), sources_of(u, source), out.data(), threads);
 }
 
 // The columns and weights along each axis, where it has any.
@@ -75,11 +75,11 @@ template <class T>
 std::optional<std::tuple<Index, Index, double>> correct(nb::capsule hierarchy,
                                                         std::tuple<Index, double, bool, bool> aim, BatchOf<T> u,
                                                         const Components<T>& source, BatchOf<T> k,
-                                                        const Walls<T>& walls, bool harmonic,
+                                                        const Boundaries<T>& boundaries, bool harmonic,
                                                         const std::vector<T>& couplings, BatchOutputOf<T> out,
                                                         Tensor<std::int64_t, 1> workspace, int threads) {
   const auto& plan = plan_in(hierarchy);
-  const auto system = system_of(u, k, walls, harmonic, couplings);
+  const auto system = system_of(u, k, boundaries, harmonic, couplings);
   const auto goal = std::make_from_tuple<multigrid::Goal>(aim);
   require_shape_of(u, out);
   require(system.points == plan.grids[0].points && system.channels() == plan.channels &&
@@ -96,9 +96,9 @@ std::optional<std::tuple<Index, Index, double>> correct(nb::capsule hierarchy,
     last = Clock::now();
   };
   const nb::gil_scoped_release unlocked;
-  const auto failure = multigrid::correct(plan, system, fields(u), sources_of(u, source), goal, out.data(),
+  const auto failure = multigrid::correct(plan, system, samples_of(u), sources_of(u, source), goal, out.data(),
                                           reinterpret_cast<std::byte*>(workspace.data()), poll, threads);
-  return failure ? std::optional(std::tuple(failure->field, failure->cycles, failure->residual)) : std::nullopt;
+  return failure ? std::optional(std::tuple(failure->sample, failure->cycles, failure->residual)) : std::nullopt;
 }
 
 const Bindings bindings{[](nb::module_& m) {

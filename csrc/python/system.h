@@ -18,7 +18,7 @@ using Components = std::variant<double, std::vector<Scalar<T>>, BatchOf<T>>;
 
 // dim, end, gap, spacing, kind, value and transfer.
 template <class T>
-using Walls = std::vector<std::tuple<int, int, double, double, std::string_view, Components<T>, Components<T>>>;
+using Boundaries = std::vector<std::tuple<int, int, double, double, std::string_view, Components<T>, Components<T>>>;
 
 // Calls body(component, number, tensor, first element) for each of `count` components, with a null tensor for a number.
 template <class T>
@@ -47,41 +47,41 @@ steady::Sources<T> sources_of(const BatchOf<T>& u, const Components<T>& values) 
   steady::Sources<T> sources;
   for_each_component<T>(values, int(u.shape(1)), [&](int c, T number, const BatchOf<T>* tensor, const T* data) {
     if (tensor) require_grid_of(u, *tensor);
-    sources[c] = {{data, tensor ? fields(*tensor).stride : 0}, number};
+    sources[c] = {{data, tensor ? samples_of(*tensor).stride : 0}, number};
   });
   return sources;
 }
 
 // Elasticity has `couplings`, and diffusion none.
 template <class T>
-steady::System<T> system_of(const BatchOf<T>& u, const BatchOf<T>& k, const Walls<T>& walls, bool harmonic,
+steady::System<T> system_of(const BatchOf<T>& u, const BatchOf<T>& k, const Boundaries<T>& boundaries, bool harmonic,
                             const std::vector<T>& couplings) {
   const int d = int(u.ndim()) - 2;
   const bool elastic = !couplings.empty();
-  require(1 + elastic <= d && d <= 3 && int(u.shape(1)) == (elastic ? d : 1) && int(walls.size()) == 2 * d &&
+  require(1 + elastic <= d && d <= 3 && int(u.shape(1)) == (elastic ? d : 1) && int(boundaries.size()) == 2 * d &&
               (!elastic || int(couplings.size()) == d * d << d),
           "steady: the equation does not fit u");
   require_grid_of(u, k);
   steady::System<T> system{
-      Index(u.shape(0)), d, {{1, 1, 1}}, {}, fields(k), harmonic, elastic ? couplings.data() : nullptr, true};
+      Index(u.shape(0)), d, {{1, 1, 1}}, {}, samples_of(k), harmonic, elastic ? couplings.data() : nullptr, true};
 
   constexpr std::string_view kinds[] = {"dirichlet", "neumann", "robin", "periodic", "twin"};
   for (int w = 0; w < 2 * d; ++w) {
-    const auto& [dim, end, gap, spacing, kind, value, transfer] = walls[w];
+    const auto& [dim, end, gap, spacing, kind, value, transfer] = boundaries[w];
     const int axis = 3 - d + w / 2;
     require((system.points[axis] = u.shape(2 + w / 2)) > elastic, "steady: an axis has too few points");
-    auto& wall = system.faces[w];
-    wall = {{axis, w % 2 == 1, gap, spacing, steady::Kind(std::ranges::find(kinds, kind) - kinds)}, {}, {}};
+    auto& boundary = system.faces[w];
+    boundary = {{axis, w % 2 == 1, gap, spacing, steady::Kind(std::ranges::find(kinds, kind) - kinds)}, {}, {}};
     auto read = [&](const Components<T>& given, int count, steady::Values<T>* values) {
       for_each_component<T>(given, count, [&](int c, T number, const BatchOf<T>* tensor, const T* data) {
         values[c] = {number, data};
         if (!tensor) return;
         require_grid_of(u, *tensor, 2 + w / 2);
         auto stride = [&](int along) { return along < 3 - d ? 0 : tensor->stride(along + d - 1); };
-        values[c].strides = {tensor->stride(0), stride(wall.rows()), stride(wall.columns())};
+        values[c].strides = {tensor->stride(0), stride(boundary.rows()), stride(boundary.columns())};
       });
     };
-    read(value, system.channels(), wall.value.data()), read(transfer, 1, &wall.transfer);
+    read(value, system.channels(), boundary.value.data()), read(transfer, 1, &boundary.transfer);
   }
   return system;
 }

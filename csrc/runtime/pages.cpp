@@ -10,7 +10,9 @@ namespace picp::runtime {
 
 #if defined(_WIN32)
 
-void* allocate_pages(Index bytes) noexcept { return VirtualAlloc(nullptr, bytes, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE); }
+void* allocate_pages(Index bytes) noexcept {
+  return VirtualAlloc(nullptr, bytes, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE);
+}
 
 void free_pages(void* data, Index) noexcept { VirtualFree(data, 0, MEM_RELEASE); }
 
