@@ -28,8 +28,9 @@ target_precompile_headers(common PRIVATE python/binding.h)
 # library the linker would merge inline functions across sets, and run AVX-512 on any processor.
 function(add_instruction_set name)
   nanobind_add_module(${name} STABLE_ABI NOMINSIZE ${kernel_sources} $<TARGET_OBJECTS:common>)
-  # -fopenmp-simd only vectorises loops. It links no runtime.
-  target_compile_options(${name} PRIVATE -Wall -Wextra -Wno-psabi -ffp-contract=fast -fno-math-errno -fopenmp-simd ${ARGN})
+  target_compile_options(${name} PRIVATE -Wall -Wextra -Wno-psabi -ffp-contract=fast -fno-math-errno ${ARGN})
+  # This links no runtime. Clang vectorises those loops unasked, and under OpenMP cannot capture a structured binding.
+  target_compile_options(${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fopenmp-simd>)
   target_precompile_headers(${name} PRIVATE <atomic> <cmath> <functional> <span> parallel.h)
   # Beside the package, not in it, so that a checkout in the working directory cannot hide them.
   install(TARGETS ${name} LIBRARY DESTINATION picp_fast_kernels)

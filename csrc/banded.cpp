@@ -44,12 +44,12 @@ PICP_INLINE Floats gather(const float* from, Ints places) {
 
 // The same, where all places lie within two vectors of `from`, of which `readable` floats exist.
 PICP_INLINE Floats gather_near(const float* from, Ints places, [[maybe_unused]] Index readable) {
-#if defined(__clang__) || !(defined(__AVX2__) || defined(__aarch64__))
-  return gather(from, places);
-#else
-  if (readable >= 2 * lanes) return __builtin_shuffle(load(from), load(from + lanes), places);
+#if defined(__AVX2__) || defined(__aarch64__)
+  if (readable >= 2 * lanes) return permute(load(from), load(from + lanes), places);
   const Floats second = readable > lanes ? load(from + lanes, int(readable - lanes)) : Floats{};
-  return __builtin_shuffle(load(from, int(std::min<Index>(readable, lanes))), second, places);
+  return permute(load(from, int(std::min<Index>(readable, lanes))), second, places);
+#else
+  return gather(from, places);
 #endif
 }
 
@@ -68,7 +68,7 @@ PICP_INLINE void combine_lines(const Matrix m, const float* x, const float* end,
     else
       std::memcpy(&places, m.columns + entry, count * sizeof(std::int32_t));
     places -= m.columns[entry];
-    const bool near = sum((places < 0) | (places >= 2 * lanes) ? splat(1.f) : Floats{}) == 0;
+    const bool near = sum(((places < 0) | (places >= 2 * lanes)) ? splat(1.f) : Floats{}) == 0;
     auto add = [&](auto pick) PICP_INLINE_LAMBDA {
       unroll<Lines>([&](auto j) PICP_INLINE_LAMBDA { sums[j] += weights * pick(x + j * m.width + least); });
     };

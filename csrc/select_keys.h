@@ -42,7 +42,8 @@ PICP_INLINE Vector<KeyOf<T>> keys_of(Vector<T> values) {
 template <class T, class Keys>
 PICP_INLINE auto spans_nan(Keys least, Keys greatest) {
   constexpr T infinity = std::numeric_limits<T>::infinity();
-  return (least < key_of(-infinity)) | (greatest > key_of(infinity));
+  const auto below = least < key_of(-infinity), above = greatest > key_of(infinity);
+  return below | above;
 }
 
 constexpr auto lesser = [](auto a, auto b) PICP_INLINE_LAMBDA { return a < b ? a : b; };

@@ -14,6 +14,8 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include "index.h"
@@ -93,6 +95,21 @@ PICP_INLINE V shuffle(V a, V b) {
     return __builtin_shufflevector(a, b, Source(I)...);
   }(std::make_integer_sequence<int, sizeof a / sizeof a[0]>{});
 }
+
+// The same with lane numbers that are known only at run time, where the processor can.
+#if defined(__AVX512F__)
+PICP_INLINE Floats permute(Floats a, Floats b, Ints sources) { return _mm512_permutex2var_ps(a, __m512i(sources), b); }
+#elif defined(__AVX2__)
+PICP_INLINE Floats permute(Floats a, Floats b, Ints sources) {
+  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(a, __m256i(sources)), _mm256_permutevar8x32_ps(b, __m256i(sources)),
+                          __m256(sources << 28));
+}
+#elif defined(__aarch64__)
+PICP_INLINE Floats permute(Floats a, Floats b, Ints sources) {
+  const Ints bytes = sources * 0x04040404 + 0x03020100;
+  return Floats(vqtbl2q_u8({uint8x16_t(a), uint8x16_t(b)}, uint8x16_t(bytes)));
+}
+#endif
 
 // The first `count` lanes, 0 <= count <= lanes. Memory past them is not touched; they load as zero.
 #if defined(__SANITIZE_ADDRESS__)  // which does not see masked instructions
