@@ -1,6 +1,11 @@
 PYTHON ?= python3
 VENV := .venv
 TORCH := torch==2.13.0
+OLDEST_TORCH := torch==2.11.*
+NEWEST_TORCH := torch
+WHEEL_PYTHONS := python3.11 python3.12
+CLANG := clang++
+JOBS := 2
 NATIVE := pyproject.toml $(shell find csrc -type f)
 NEURALOPERATOR_TESTS := $(addprefix neuralop., layers.tests.test_spectral_convolution layers.tests.test_fno_block \
 	models.tests.test_fno)
@@ -13,12 +18,20 @@ KERNEL_TESTS := tests/ops $(addprefix --ignore=tests/ops/test_, ahead_of_time.py
 test_build = $(VENV)/bin/python -m pytest -q -x -p tests.other_builds --kernels build/$1 $2 $(KERNEL_TESTS)
 # $(call build,NAME,CMAKE OPTIONS,TARGETS) builds them there.
 build = cmake -S csrc -B build/$1 -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python \
-	-Dnanobind_DIR=$$($(VENV)/bin/python -m nanobind --cmake_dir) $2 && cmake --build build/$1 -j 2 --target $3
+	-Dnanobind_DIR=$$($(VENV)/bin/python -m nanobind --cmake_dir) $2 && cmake --build build/$1 -j $(JOBS) --target $3
 
-.PHONY: demo test test-peers test-sanitizers test-nehalem test-neon test-large test-install bench gpu
+.PHONY: demo wheel bench gpu test test-peers test-torch test-clang test-sanitizers test-nehalem test-neon test-large \
+	test-install test-wheel test-no-compiler
 
 demo: .venv-demo/installed
 	.venv-demo/bin/picp run darcy --out runs/darcy
+
+# For Python 3.11, and for all later ones. Their tags name the oldest glibc that this machine's build runs on.
+wheel: build/tools/installed
+	rm -rf build/wheels dist/*.whl
+	for python in $(WHEEL_PYTHONS); do $$python -m pip wheel --quiet --no-deps --wheel-dir build/wheels . || exit; done
+	PATH="$(CURDIR)/build/tools/bin:$$PATH" auditwheel repair --wheel-dir dist build/wheels/*.whl
+	build/tools/bin/abi3audit --strict dist/*-abi3-*.whl
 
 test: $(VENV)/installed
 	$(VENV)/bin/ruff check .
@@ -30,6 +43,19 @@ test: $(VENV)/installed
 test-peers: $(VENV)/peers
 	$(VENV)/bin/pytest tests/adapters/test_other_peers.py
 	$(VENV)/bin/python -m pytest -q -p tests.adapters.accelerating_plugin --pyargs $(NEURALOPERATOR_TESTS)
+
+# Each with the Triton that it requires, in an environment of up to 6 GB. TESTS narrows the run.
+test-torch:
+	for torch in '$(OLDEST_TORCH)' '$(NEWEST_TORCH)'; do \
+		rm -rf .venv-torch && $(MAKE) VENV=.venv-torch TORCH="$$torch" .venv-torch/installed && \
+		.venv-torch/bin/pip list | grep -E '^(torch|triton) ' && \
+		OMP_WAIT_POLICY=passive .venv-torch/bin/pytest -q -n $(JOBS) --dist loadfile $(TESTS) || exit; \
+	done
+	rm -rf .venv-torch
+
+test-clang: $(VENV)/installed
+	$(call build,clang,-DCMAKE_CXX_COMPILER=$(CLANG) -DCMAKE_CXX_FLAGS=-Werror,baseline all)
+	$(call test_build,clang)
 
 # Python itself is not instrumented, so the runtime is preloaded, with the C++ library whose throw it wraps.
 test-sanitizers: $(VENV)/installed
@@ -53,9 +79,17 @@ test-neon: $(VENV)/installed build/aarch64/installed
 test-large: $(VENV)/installed
 	$(VENV)/bin/pytest -q --large
 
-# From a wheel, an sdist and a git URL, each in a clean environment.
+# These three run the main job in a clean environment: from an sdist and from a git URL,
 test-install:
-	tests/install.sh $(PYTHON) $(TORCH)
+	tests/install.sh $(PYTHON) '$(TORCH)' source
+
+# from the wheel on a machine with no compiler,
+test-wheel: wheel
+	tests/install.sh $(PYTHON) '$(TORCH)' wheel
+
+# and from the source on such a machine.
+test-no-compiler:
+	tests/install.sh $(PYTHON) '$(TORCH)' portable
 
 bench: $(VENV)/installed
 	$(VENV)/bin/python -m bench
@@ -72,9 +106,12 @@ gpu:
 	.venv-demo/bin/pip install --quiet $(TORCH) .
 	touch $@
 
+# A CUDA build of torch brings its own Triton. Beside a CPU build, the tests take the oldest that we support.
 $(VENV)/installed: $(NATIVE)
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet $(TORCH) --editable '.[dev]'
+	$(VENV)/bin/pip install --quiet '$(TORCH)'
+	$(VENV)/bin/pip show --quiet triton 2> /dev/null || $(VENV)/bin/pip install --quiet "triton==3.6.0; sys_platform == 'linux'"
+	$(VENV)/bin/pip install --quiet '$(TORCH)' --editable '.[dev]'
 	touch $@
 
 # Without their own requirements, which would replace torch.
@@ -82,6 +119,11 @@ $(VENV)/peers: $(VENV)/installed
 	$(VENV)/bin/pip install --quiet --no-deps --ignore-requires-python pdebench==0.1.0 nvidia-physicsnemo==2.3.0
 	$(VENV)/bin/pip install --quiet $(TORCH) cftime einops gitpython h5py hydra-core importlib-metadata jaxtyping nvtx \
 		psutil requests tensordict termcolor tqdm treelib warp-lang
+	touch $@
+
+build/tools/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet abi3audit auditwheel patchelf
 	touch $@
 
 build/aarch64/installed: | $(VENV)/installed

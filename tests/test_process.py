@@ -7,7 +7,6 @@ import faulthandler
 import math
 import multiprocessing
 import random
-import resource
 import signal
 import sys
 import threading
@@ -20,8 +19,13 @@ import torch
 
 import picp_fast as pf
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+if sys.platform != "linux":
+    pytest.skip("reads /proc, forks and sets timers", allow_module_level=True)
+
+import resource
+
 MIB = 1 << 20
+TASKS = Path("/proc/self/task")
 DIFFUSION = pf.Diffusion(pf.Channel(0), 1.0)
 
 
@@ -120,20 +124,38 @@ def test_ten_thousand_calls_with_changing_shapes_stop_growing(apart):
     assert at_the_end - half_way < 16 * MIB
 
 
-def vary_the_team():
+def vary_the_workers():
     torch.set_num_threads(12)
     try:
-        fields, threads = [torch.ones(1, 1, rows, 1024) for rows in (512, 40, 512)], []
-        for field in fields:
-            DIFFUSION(field, field)
-            threads.append(set(Path("/proc/self/task").iterdir()))
+        samples, threads = [torch.ones(1, 1, rows, 1024) for rows in (512, 40, 512)], []
+        for sample in samples:
+            DIFFUSION(sample, sample)
+            threads.append(set(TASKS.iterdir()))
         return threads[2] - threads[0]
     finally:
         torch.set_num_threads(2)
 
 
 def test_small_and_large_calls_in_turn_start_no_threads(apart):
-    assert not apart(vary_the_team)
+    assert not apart(vary_the_workers)
+
+
+def share_the_work():
+    def nanoseconds():
+        return {task: int((task / "schedstat").read_text().split()[0]) for task in TASKS.iterdir()}
+
+    x, weight = torch.ones(1, 256, 1 << 14), torch.ones(256, 256)  # torch's threads start here
+    before = nanoseconds()
+    for _ in range(3):
+        pf.ops.linear(x, weight)
+    after = nanoseconds()
+    return sorted(after[task] - before[task] for task in before)[-2:], after.keys() - before.keys()
+
+
+def test_the_kernels_run_on_the_threads_that_torch_has(apart):
+    (second_busiest, busiest), started = apart(share_the_work)
+    assert second_busiest > busiest / 10
+    assert not started
 
 
 class Results(torch.utils.data.Dataset):
