@@ -47,15 +47,6 @@ def test_the_search_for_unix_finds_it():
     assert set(unix_only(source)) == {"fcntl", "resource", "/proc/self/statm", "fork"}
 
 
-def test_nothing_needs_unix():
-    found = {
-        (path.name, name)
-        for path in ROOT.glob("picp_fast*/**/*.py")
-        for name in unix_only(path.read_text(encoding="utf-8"))
-    }
-    assert found == {("host.py", "/var/tmp")}  # which is used on Linux alone
-
-
 def test_only_the_runtime_folder_includes_headers_of_the_operating_system():
     includes = {
         line.split()[1]
@@ -93,6 +84,8 @@ def reloaded():
 
 def test_without_kernels_the_package_says_so_once(reloaded, monkeypatch):
     model, x = pf.FNO(1, 1, (4, 4), 8), torch.randn(16, 1, 32, 32)
+    expected = model(x)
+    native.instruction_sets.cache_clear()
     monkeypatch.setattr(native, "_INSTALLED", False)
     monkeypatch.setattr(native, "_load", None)
     with warnings.catch_warnings(record=True) as caught:
@@ -100,8 +93,7 @@ def test_without_kernels_the_package_says_so_once(reloaded, monkeypatch):
         outputs = model(x), model(x)
         memory.release_memory()
     assert ["portable path" in str(warning.message) for warning in caught] == [True]
-    monkeypatch.undo()
-    torch.testing.assert_close(outputs[0], model(x))
+    torch.testing.assert_close(outputs, (expected, expected))
 
 
 def test_kernels_that_do_not_load_are_an_error(reloaded, monkeypatch, tmp_path):

@@ -43,12 +43,15 @@ def instruction_sets() -> tuple[str, ...]:
 
 def current_instruction_set() -> str:
     """The forced instruction set, or else the fastest."""
-    return _checked(_forced.get() or instruction_sets()[-1])
+    return _checked(_forced.get() or _fastest())
 
 
 @contextmanager
 def instruction_set(name: str) -> Iterator[None]:
-    """Force the C++ kernels that this thread calls onto one instruction set."""
+    """Force the C++ kernels that this thread calls onto one of `instruction_sets()`.
+
+    For example, `with instruction_set("avx2"): model(x)`. `PICP_INSTRUCTION_SET` does so for a whole process.
+    """
     token = _forced.set(_checked(name))
     try:
         yield
@@ -75,7 +78,7 @@ def exported(value: Any) -> Any:
 @cache
 def pool() -> ModuleType:
     """The library whose memory pool serves the kernels of every instruction set."""
-    return _load(_checked(_FROM_ENVIRONMENT or instruction_sets()[-1]))
+    return _load(_checked(_FROM_ENVIRONMENT or _fastest()))
 
 
 @cache
@@ -85,6 +88,11 @@ def _warn_once() -> None:
         "plain PyTorch and slower. For the kernels, install again from a wheel, or with GCC 12 or Clang 16.",
         stacklevel=1,
     )
+
+
+@cache
+def _fastest() -> str:
+    return _load("baseline").instruction_sets()[-1]
 
 
 @cache
@@ -113,4 +121,4 @@ def _parallel_for_address() -> int:
     """The parallel loop of torch's C interface, or 0. It is looked up so that nothing links to torch."""
     # Windows does not search a library's dependencies for a name, as the other systems do.
     library = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else private.EXTENSION_FILE)
-    return ctypes.cast(getattr(library, "torch_parallel_for", None), ctypes.c_void_p).value or 0
+    return ctypes.cast(getattr(library, "torch_parallel_for", 0), ctypes.c_void_p).value or 0
