@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import torch
+
 from picp_fast._utils import private
 
 WITHOUT_PRIVATE_NAMES = """
@@ -21,12 +23,17 @@ def results(model, x):
     return model(x), tangent, torch.autograd.grad(model(x).sum(), model.lift.weight)[0]
 for actual, expected in zip(results(model, x), results(model.double(), x.double())):
     torch.testing.assert_close(actual, expected.float())
+assert private.versions([x]) == []
 assert pf.ops.kth_value(x, 1) == x.min()
 """
 
 
 def test_this_torch_has_every_private_name():
     assert private.MISSING == []
+
+
+def test_versions_count_changes_in_place():
+    assert private.versions([torch.ones(1), torch.ones(1).add_(1)]) == [0, 1]
 
 
 def test_results_are_right_without_any_private_name():

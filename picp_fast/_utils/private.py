@@ -5,8 +5,9 @@ answer, which turns a shortcut off. A missing name costs speed, and never the im
 """
 
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -42,6 +43,7 @@ _functorch_active = _find("torch._C:_are_functorch_transforms_active", _perhaps)
 _functorch_stack = _find("torch._C:_functorch.get_interpreter_stack")
 _functionalize = _find("torch._C:_functorch.TransformType.Functionalize")
 _has_dual_levels = _find("torch.autograd.forward_ad:_current_level") is not None
+_has_versions, _version_of = _find("torch:Tensor._version") is not None, attrgetter("_version")
 _set_forward_mode = _find("torch.autograd.forward_ad:_set_fwd_grad_enabled")
 
 
@@ -67,6 +69,11 @@ def forward_mode_enabled() -> AbstractContextManager[None]:
     return _set_forward_mode(True)
 
 
+def versions(tensors: Iterable[Tensor]) -> list[int]:
+    """How often each tensor was changed in place, or nothing if torch does not say."""
+    return list(map(_version_of, tensors)) if _has_versions else []
+
+
 def assume_constant_result(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without the seconds that importing the compiler takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
@@ -75,7 +82,12 @@ def assume_constant_result(function: Function) -> Function:
 
 # Hooks on modules.
 
-has_global_hooks: Callable[[], bool] = _find("torch.nn.modules.module:_has_any_global_hook", _perhaps)
+_global_hooks = _find("torch.nn.modules.module:_has_any_global_hook", _perhaps)
+
+
+def has_global_hooks() -> bool:
+    """Whether a hook was registered for all modules."""
+    return bool(_global_hooks())
 
 
 def has_hooks(module: nn.Module) -> bool:
