@@ -1,7 +1,7 @@
 """The Fourier Neural Operator of Li et al., on fused blocks."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -9,17 +9,23 @@ from torch.nn import functional
 
 from picp_fast import ops
 from picp_fast._utils.checks import checked_count
-from picp_fast._utils.private import has_global_hooks, has_hooks
 from picp_fast.nn.dropout import Dropout
+from picp_fast.nn.fusion import is_bare, parameters_of, pointwise
+from picp_fast.nn.padding import Padding, Points, checked_padding
 from picp_fast.nn.spectral_conv import SpectralConv, checked_modes
+from picp_fast.ops import dispatch
 from picp_fast.ops.layer import check_field, without_autocast
 from picp_fast.ops.spectral import consuming_block
 
 HEAD_WIDTH = 128
+_STATE = "_extra_state"  # the key under which torch's tools expect what is neither parameter nor buffer
 
 
 class FourierBlock(nn.Module):
-    """`gelu(spectral(x) + skip(x))` as one op, then dropout. `spectral` and `skip` only hold parameters."""
+    """`gelu(spectral(x) + skip(x))`, then dropout, for x `(batch, width, *grid)`.
+
+    It is one op, unless something is attached to `spectral` or `skip`. Then they are called.
+    """
 
     def __init__(self, width: int, modes: Sequence[int], gelu: bool, dropout: float) -> None:
         super().__init__()
@@ -28,35 +34,60 @@ class FourierBlock(nn.Module):
         self.gelu = gelu
         self.dropout = Dropout(dropout) if dropout else None
 
-    def forward(self, x: Tensor, lift: Tensor | None = None, consume: bool = False) -> Tensor:
-        """Given `lift`, a matrix `(width, channels)`, this is the block applied to `lift · x`.
+    def forward(self, x: Tensor) -> Tensor:
+        if weights := self.fusable_weights():
+            return self.fused(x, *weights)
+        y = self.spectral(x) + pointwise(self.skip, x)
+        return self._dropped(functional.gelu(y) if self.gelu else y)
 
-        Both branches are linear, so the lift moves into their weights. The block then transforms a few
-        channels and not `width` of them, and the lifted field never exists.
+    def fusable_weights(self) -> tuple[Tensor, ...] | None:
+        """The spectral weight, the skip's and its bias, if neither module needs to be called."""
+        spectral = parameters_of(self.spectral, SpectralConv, "weight")
+        skip = parameters_of(self.skip, nn.Linear, "weight", "bias")
+        return spectral and skip and spectral + skip
 
-        With `consume`, the result may overwrite x.
+    def fused(
+        self, x: Tensor, weight: Tensor, skip: Tensor, bias: Tensor, *, lift: Tensor | None = None,
+        consume: bool = False,
+    ) -> Tensor:  # fmt: skip
+        """The block as one op. With `consume`, the result may overwrite x.
+
+        Given `lift`, a matrix `(width, channels)`, this is the block applied to `lift · x`. Both branches
+        are linear, so the lift moves into their weights. The block then transforms a few channels and not
+        `width` of them, and the lifted field never exists.
         """
-        weight: Tensor = self.spectral.weight
-        skip: Tensor = self.skip.weight
         if lift is not None:
             with without_autocast(x):
                 weight, skip = ops.linear(weight.unsqueeze(0), lift.T).squeeze(0), skip @ lift
         block = consuming_block if consume else ops.spectral_conv
-        y = block(x, weight, skip, self.skip.bias, gelu=self.gelu)
+        return self._dropped(block(x, weight, skip, bias, gelu=self.gelu))
+
+    def _dropped(self, y: Tensor) -> Tensor:
         return y if self.dropout is None else self.dropout(y)
 
 
 class FNO(nn.Module):
-    """Maps `(batch, in_channels, *grid)` to `(batch, out_channels, *grid)`, in one to three dimensions.
+    """A Fourier Neural Operator: maps `(batch, in_channels, *grid)` to `(batch, out_channels, *grid)`.
 
-    A linear lift to `width` channels, `layers` Fourier blocks with GELU between them, and a head with
-    128 hidden channels.
+    A linear `lift` to `width` channels, Fourier `blocks` with GELU between them, and a head of two linear
+    layers, `hidden` and `output`, with 128 channels between them. A trained model runs on any grid.
+
+        model = pf.FNO(1, 1, modes=(12, 12), padding=0.125)
+        y = model(torch.randn(20, 1, 64, 64))
+
+    Neighbouring layers run as one kernel. A layer with a hook, an adapter or a parametrization, or one
+    that you replaced, is called instead: a linear layer on channels last, as `nn.Linear` expects.
 
     Args:
-        modes: per axis, as in `SpectralConv`.
+        in_channels: channels of the input.
+        out_channels: channels of the result.
+        modes: the Fourier modes to keep on each axis, as in `SpectralConv`. Its length is the grid's.
+        width: channels in the blocks.
+        layers: the number of blocks.
         coordinates: whether to append each point's position, i/N on each axis, to its channels.
-        padding: points of zeros after the lifted field's far end, on each axis, for fields that are not
-            periodic. They are cut off again before the head.
+        padding: zeros after the lifted field's far end, for fields that are not periodic. They are cut off
+            again before the head. A float is a fraction of each axis, and a sequence has one for each. An
+            integer counts points on the training grid, which the model notes and stores with its weights.
         dropout: the probability of dropping a value after each block, in training.
     """
 
@@ -68,7 +99,7 @@ class FNO(nn.Module):
         width: int = 32,
         layers: int = 4,
         coordinates: bool = True,
-        padding: int = 0,
+        padding: float | Sequence[float] = 0,
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
@@ -77,7 +108,7 @@ class FNO(nn.Module):
         self.modes = checked_modes(modes)
         self.width = checked_count("width", width)
         self.coordinates = bool(coordinates)
-        self.padding = checked_count("padding", padding, least=0)
+        self.padding = padding
         if not 0 <= dropout < 1:
             raise ValueError(f"expected dropout in [0, 1), got {dropout}")
         self.dropout = float(dropout)
@@ -91,45 +122,92 @@ class FNO(nn.Module):
         self.output = nn.Linear(HEAD_WIDTH, self.out_channels)
 
     @property
+    def padding(self) -> Padding:
+        """The padding as it was given. It can be set."""
+        return self._padding
+
+    @padding.setter
+    def padding(self, padding: float | Sequence[float]) -> None:
+        self._padding = given = checked_padding(padding, len(self.modes))
+        self._points = Points(given) if given and isinstance(given, int) else None
+
+    @property
     def config(self) -> dict[str, Any]:
         """The arguments that build this model again, ready for JSON."""
-        names = ("in_channels", "out_channels", "width", "coordinates", "padding", "dropout")
-        return {name: getattr(self, name) for name in names} | {
-            "modes": [*self.modes],
-            "layers": len(self.blocks),
-        }
+        names = ("in_channels", "out_channels", "width", "coordinates", "padding", "dropout", "modes")
+        values = {name: getattr(self, name) for name in names} | {"layers": len(self.blocks)}
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
     def forward(self, x: Tensor) -> Tensor:
         check_field(x, self.in_channels, axes=len(self.modes))
-        grid = x.shape[2:]
-        h = self._features(x)
-        if self.padding:
-            h = functional.pad(h, [0, self.padding] * len(grid))
-        lift = torch.cat([self.lift.weight, self.lift.bias.unsqueeze(1)], dim=1)
-        later = {"consume": True} if self._blocks_are_private() else {}
-        for index, block in enumerate(self.blocks):
-            h = block(h, lift) if index == 0 else block(h, **later)
-        if self.padding:
-            h = functional.pad(h, [0, -self.padding] * len(grid))
-        return ops.mlp(h, self.hidden.weight, self.hidden.bias, self.output.weight, self.output.bias)
+        margins = self._margins(dispatch.shape_of(x)[2:])
+        first, *others = cast(Iterable[FourierBlock], self.blocks)
+        weights = _weights_if_unobserved(first)
+        if weights and (lift := parameters_of(self.lift, nn.Linear, "weight", "bias")):
+            # A channel of ones carries the lift's bias, and becomes zeros in the padding.
+            matrix = torch.cat([lift[0], lift[1].unsqueeze(1)], dim=1)
+            h = first.fused(_padded(self._features(x, x.new_ones(())), margins), *weights, lift=matrix)
+        else:
+            h = first(_padded(pointwise(self.lift, self._features(x)), margins))
+        for block in others:
+            private = bool(weights)  # whether no hook and no user's module can have kept h
+            weights = _weights_if_unobserved(block)
+            h = block.fused(h, *weights, consume=private) if weights else block(h)
+        return self._head(_padded(h, [-margin for margin in margins]))
 
-    def _blocks_are_private(self) -> bool:
-        """Whether, in inference, no hook and no user's module can keep a field that passes between blocks."""
-        if torch.is_grad_enabled() or torch.compiler.is_compiling() or has_global_hooks():
-            return False
-        return all(
-            type(module) in (FourierBlock, Dropout) and not (has_hooks(module) or "forward" in vars(module))
-            for block in self.blocks
-            for module in (block, getattr(block, "dropout", None))
-            if module is not None
-        )
+    def _margins(self, grid: Sequence[int]) -> list[int]:
+        """The points of padding on each axis, or none at all."""
+        if self._points is not None:
+            return self._points.on(grid)
+        if not (padding := self._padding):
+            return []
+        fractions = padding if isinstance(padding, tuple) else [padding] * len(grid)
+        return [round(fraction * size) for fraction, size in zip(fractions, grid, strict=True)]
 
-    def _features(self, x: Tensor) -> Tensor:
-        """x, its coordinates, and ones, which carry the lift's bias and become zeros in the padding."""
-        batch, _, *grid = x.shape
-        extras = []
+    def _features(self, x: Tensor, *constants: Tensor) -> Tensor:
+        """x, its coordinates, and a channel for each constant."""
+        grid, extras = dispatch.shape_of(x)[2:], []
         for axis, size in enumerate(grid if self.coordinates else []):
-            positions = torch.linspace(0, 1 - 1 / size, size, dtype=x.dtype, device=x.device)
+            if isinstance(size, int):
+                positions = torch.linspace(0, 1 - 1 / size, size, dtype=x.dtype, device=x.device)
+            else:  # linspace would fix the size in an export for any grid
+                positions = (torch.arange(size, device=x.device) / size).to(x.dtype)
             extras.append(positions.view(size, *[1] * (len(grid) - 1 - axis)))
-        extras.append(x.new_ones(()))
-        return torch.cat([x, *[extra.expand(batch, 1, *grid) for extra in extras]], dim=1)
+        return torch.cat([x, *[t.expand(x.shape[0], 1, *grid) for t in (*extras, *constants)]], dim=1)
+
+    def _head(self, h: Tensor) -> Tensor:
+        hidden = parameters_of(self.hidden, nn.Linear, "weight", "bias")
+        output = parameters_of(self.output, nn.Linear, "weight", "bias")
+        if hidden and output:
+            return ops.mlp(h, *hidden, *output)
+        return pointwise(self.output, functional.gelu(pointwise(self.hidden, h))).contiguous()
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        super()._save_to_state_dict(state, prefix, *rest)
+        if self._points is not None and (points := self._points.state(len(self.modes))) is not None:
+            state[prefix + _STATE] = points
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        points = state.pop(prefix + _STATE, None)  # torch passes a copy
+        # A partial state, such as an adapter's, says nothing about the grid.
+        whole = all(prefix + name in state for name, _ in self.named_parameters())
+        if self._points is not None and (points is not None or whole):
+            self._points = self._points.loaded(points)
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "padding" in state:  # pickled by version 0.1
+            self.padding = vars(self).pop("padding")
+            self._points = self._points and self._points.loaded(None)
+
+
+def _weights_if_unobserved(block: nn.Module) -> tuple[Tensor, ...] | None:
+    """A block's weights, if nothing can see what enters or leaves it."""
+    if is_bare(block, FourierBlock) and (block.dropout is None or is_bare(block.dropout, Dropout)):
+        return block.fusable_weights()
+    return None
+
+
+def _padded(x: Tensor, margins: Sequence[int]) -> Tensor:
+    return functional.pad(x, [n for margin in reversed(margins) for n in (0, margin)]) if margins else x

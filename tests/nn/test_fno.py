@@ -232,7 +232,11 @@ def test_config_and_state_rebuild_the_model():
         ({"modes": (4.0, 4.0)}, ValueError, "modes must be an integer"),
         ({"width": 0}, ValueError, "width must be an integer of at least 1"),
         ({"layers": 0}, ValueError, "layers must be an integer of at least 1"),
-        ({"padding": 0.1}, ValueError, "padding must be an integer"),
+        ({"padding": -1}, ValueError, "padding must be an integer of at least 0"),
+        ({"padding": 8.0}, ValueError, "a fraction of each axis from 0.0 to 1.0"),
+        ({"padding": (4, 4)}, ValueError, "a sequence of 2 such fractions"),
+        ({"padding": (0.1,)}, ValueError, "a sequence of 2 such fractions"),
+        ({"padding": float("nan")}, ValueError, "padding must be a fraction"),
         ({"dropout": 1}, ValueError, r"dropout in \[0, 1\)"),
     ],
 )
