@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from picp_fast.ops import dispatch
 from picp_fast.ops.diffusion.stencil import Axis, Weights, unflatten
 
 
@@ -51,8 +52,9 @@ def _sides(field: Tensor, dim: int) -> tuple[Tensor, Tensor]:
 
 def _weights(axis: Axis, dim: int, u: Tensor) -> list[Tensor]:
     """The members of `Weights` at each point of an axis, shaped to broadcast against `u`."""
-    point = torch.arange(u.shape[dim], device=u.device).view(-1, *[1] * (-1 - dim))
-    at_first, at_last = point == 0, point == u.shape[dim] - 1
+    points = dispatch.shape_of(u)[dim]
+    point = torch.arange(points, device=u.device).view(-1, *[1] * (-1 - dim))
+    at_first, at_last = point == 0, point == points - 1
     return [
         u.new_full(point.shape, inner).masked_fill(at_first, first).masked_fill(at_last, last)
         for first, inner, last in zip(axis.first, Weights(axis.scale), axis.last, strict=True)

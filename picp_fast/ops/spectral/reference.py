@@ -43,8 +43,8 @@ def analyze(x: Tensor, basis: Basis) -> Tensor:
         return torch.view_as_real(fft.transform(x, basis)).permute(x.ndim, *range(2, x.ndim), 0, 1)
     *leading, last = _tables(basis, x)
     z = last @ x.flatten(0, -2).T
-    for table in reversed(leading):
-        real, imaginary = z.view(2, -1, table.shape[2])
+    for axis, table in reversed(list(enumerate(leading))):
+        real, imaginary = z.view(2, -1, x.shape[2 + axis]).unbind()
         z = torch.addmm(table[0] @ real.T, table[1], imaginary.T)
     return z.view(2, *map(len, basis.frequencies), x.shape[0], x.shape[1])
 
