@@ -1,3 +1,4 @@
+MAKEFLAGS += --no-print-directory
 PYTHON ?= python3
 VENV := .venv
 TORCH := torch==2.13.0
@@ -19,9 +20,18 @@ test_build = $(VENV)/bin/python -m pytest -q -x -p tests.other_builds --kernels 
 # $(call build,NAME,CMAKE OPTIONS,TARGETS) builds them there.
 build = cmake -S csrc -B build/$1 -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python \
 	-Dnanobind_DIR=$$($(VENV)/bin/python -m nanobind --cmake_dir) $2 && cmake --build build/$1 -j $(JOBS) --target $3
+# $(call foreign_python,PLATFORM) installs another system's Python in the target's folder.
+foreign_python = CONDA_OVERRIDE_OSX=11 CONDA_OVERRIDE_WIN=10 \
+	micromamba create --quiet --yes --prefix ./$(@D) --platform $1 --channel conda-forge python=3.11
+
+# Wine 8 lacks a query that Intel's OpenMP makes to pin its threads, and parts of Microsoft's C library.
+WINE := WINEPREFIX=$(CURDIR)/build/wine WINEDEBUG=-all KMP_AFFINITY=disabled \
+	WINEDLLOVERRIDES='ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b;winedbg.exe=d' wine
+PIP_FOR_WINDOWS := $(VENV)/bin/pip install --quiet --target build/win-64/Lib/site-packages --python-version 3.11 \
+	--platform win_amd64 --only-binary :all:
 
 .PHONY: demo wheel bench gpu test test-peers test-torch test-clang test-sanitizers test-nehalem test-neon test-large \
-	test-install test-wheel test-no-compiler
+	test-install test-wheel test-no-compiler test-wine compile-macos
 
 demo: .venv-demo/installed
 	.venv-demo/bin/picp run darcy --out runs/darcy
@@ -75,6 +85,25 @@ test-neon: $(VENV)/installed build/aarch64/installed
 	cp build/neon/baseline.*.so build/neon/baseline.so
 	$(call test_build,neon,--emulator 'qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/bin/python3.11')
 
+# Windows' own Python and torch. Needs Clang, lld, g++-mingw-w64-x86-64-posix, wine and micromamba.
+test-wine: $(VENV)/installed build/win-64/installed
+	$(call build,windows,-DCMAKE_SYSTEM_NAME=Windows -DCMAKE_SYSTEM_PROCESSOR=AMD64 -DCMAKE_CXX_COMPILER=$(CLANG) \
+		-DCMAKE_CXX_COMPILER_TARGET=x86_64-w64-mingw32 -DCMAKE_RC_COMPILER=x86_64-w64-mingw32-windres \
+		-DCMAKE_MODULE_LINKER_FLAGS='-fuse-ld=lld -static -pthread' -DNB_SUFFIX=.pyd \
+		-DPython_INCLUDE_DIR=$(CURDIR)/build/win-64/include -DPython_LIBRARY=$(CURDIR)/build/win-64/libs/python311.lib,all)
+	mkdir -p build/win-64/Lib/site-packages/picp_fast_kernels
+	cp build/windows/*.pyd build/win-64/Lib/site-packages/picp_fast_kernels
+	$(WINE) build/win-64/python.exe -m pytest -q $(or $(TESTS),tests/ops tests/test_files.py) -k 'not triton and not compile'
+	$(WINE) build/win-64/python.exe -m picp_fast run darcy --out build/windows/run --no-cache --resolution 16 --epochs 5
+
+# For Apple silicon, by Zig's Clang, which has macOS's headers. It cannot link with nanobind's options, so Apple's
+# tools are replaced by `true`. Needs micromamba.
+compile-macos: $(VENV)/installed build/osx-arm64/installed
+	$(call build,macos,-DCMAKE_SYSTEM_NAME=Darwin -DCMAKE_SYSTEM_PROCESSOR=arm64 \
+		-DCMAKE_INSTALL_NAME_TOOL=true -DCMAKE_CXX_LINKER_LAUNCHER=true \
+		-DCMAKE_CXX_COMPILER='$(CURDIR)/build/zig/bin/zig;c++;--target=aarch64-macos.11.0' \
+		-DPython_INCLUDE_DIR=$(CURDIR)/build/osx-arm64/include/python3.11,baseline)
+
 # Tensors of more than 2³¹ elements. Needs 12 GiB of memory.
 test-large: $(VENV)/installed
 	$(VENV)/bin/pytest -q --large
@@ -127,7 +156,23 @@ build/tools/installed:
 	touch $@
 
 build/aarch64/installed: | $(VENV)/installed
-	micromamba create --quiet --yes --prefix ./$(@D) --platform linux-aarch64 --channel conda-forge python=3.11
+	$(call foreign_python,linux-aarch64)
 	$(VENV)/bin/pip install --quiet --target $(@D)/lib/python3.11/site-packages --python-version 3.11 \
 		--platform manylinux_2_28_aarch64 --only-binary :all: 'numpy<2.4'
+	touch $@
+
+build/osx-arm64/installed:
+	$(call foreign_python,osx-arm64)
+	micromamba create --quiet --yes --prefix ./build/zig --channel conda-forge zig
+	touch $@
+
+# pip reads requirements as for this machine, where torch's would bring CUDA, and others leave out colorama and tzdata.
+build/win-64/installed: pyproject.toml | $(VENV)/installed
+	$(call foreign_python,win-64)
+	$(WINE) winecfg -v win10
+	$(VENV)/bin/python -c "import tomllib; print(*tomllib.load(open('$<', 'rb'))['project']['dependencies'], sep='\n')" \
+		| grep -v ^torch > $(@D)/requirements.txt
+	$(PIP_FOR_WINDOWS) --no-deps '$(TORCH)'
+	$(PIP_FOR_WINDOWS) -r $(@D)/requirements.txt colorama fsspec hypothesis jinja2 networkx pytest setuptools sympy \
+		typing-extensions tzdata
 	touch $@
