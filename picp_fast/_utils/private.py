@@ -5,7 +5,7 @@ answer, which turns a shortcut off. A missing name costs speed, and never the im
 """
 
 import pkgutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -126,3 +126,14 @@ current_cuda_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", to
 current_cuda_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
 )
+
+
+def triton_key(kernel: Any, device: int, arguments: Sequence[Any], constants: dict[str, Any]) -> Hashable:
+    """What Triton compiles into this launch, by its own rules. None if it does not say."""
+    try:
+        *_, bind = kernel.device_caches[device]
+        _, specialization, options = bind(*arguments, **constants)
+        key = id(kernel), device, *specialization, *options.items()
+    except (AttributeError, TypeError, ValueError):
+        return None
+    return key if len(specialization) == len(kernel.arg_names) else None

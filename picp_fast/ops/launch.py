@@ -1,5 +1,6 @@
 """Launches Triton kernels on the device and current stream of their tensors."""
 
+import inspect
 from collections.abc import Hashable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -11,6 +12,9 @@ from torch import Tensor
 from picp_fast._utils import private
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
+
+# Stated, since Triton's default will change, and the kernels were checked and timed with fused multiply-adds.
+_OPTIONS = {"enable_fp_fusion": True}
 
 _compiled: dict[Hashable, tuple[Any, list[Any]]] = {}
 
@@ -32,44 +36,34 @@ def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> Non
             launch(kernel, programs, *arguments, **constants)
         return
 
-    # Triton's own look-up takes twice as long as the launch, and as long as a small layer's kernels.
-    key: list[object] = [id(kernel), device, *constants, *constants.values()]
-    values = _specialize(arguments, key)
-    if (found := _compiled.get(frozen := tuple(key))) is None:
-        for parameter, value in zip(kernel.params, arguments, strict=False):
-            if parameter.annotation_type == "i32" and value >= 2**31:  # Triton would wrap it, silently
-                raise OverflowError(
-                    f"the tensor is too large: {value:,} {parameter.name} need more than 32 bits"
-                )
-        compiled = _compile_and_run(kernel, programs, arguments, constants)
-        _compiled[frozen] = compiled, [constants[name] for name in kernel.arg_names[len(arguments) :]]
-    else:
+    names, narrow = _parameters(kernel.fn)
+    for index in narrow:
+        if arguments[index] >= 2**31:  # Triton would wrap it, silently
+            raise OverflowError(
+                f"the tensor is too large: {arguments[index]:,} {names[index]} need more than 32 bits"
+            )
+    # Triton's whole launch takes as long as a small layer's kernels. Only its key is needed every time.
+    key = private.triton_key(kernel, device, arguments, constants)
+    if found := _compiled.get(key):
+        values = [value.data_ptr() if isinstance(value, Tensor) else value for value in arguments]
         found[0][programs, 1, 1](*values, *found[1], stream=private.current_cuda_stream(device))
+        return
+    compiled = _compile_and_run(kernel, programs, arguments, constants)
+    if key is not None:
+        _compiled[key] = compiled, [constants[name] for name in names[len(arguments) :]]
 
 
-def _specialize(arguments: Sequence[Any], key: list[object]) -> list[Any]:
-    """The arguments with tensors as addresses. Adds to `key` all that Triton compiles into a kernel."""
-    values = []
-    for value in arguments:
-        if isinstance(value, Tensor):
-            key.append(value.dtype)
-            value = value.data_ptr()
-            key.append(value % 16 == 0)
-        elif type(value) is int:
-            key.append((value == 1, value % 16 == 0, -(2**31) <= value < 2**31))
-        elif isinstance(value, tuple):
-            value = tuple(_specialize(value, key))
-            key.append(len(value))
-        else:
-            key.append(type(value))
-        values.append(value)
-    return values
+@cache
+def _parameters(function: Any) -> tuple[list[str], list[int]]:
+    """A kernel's parameters, and the places of those that have 32 bits."""
+    parameters = inspect.signature(function).parameters
+    return list(parameters), [index for index, p in enumerate(parameters.values()) if p.annotation is int]
 
 
 def _compile_and_run(kernel: Any, programs: int, arguments: Sequence[Any], constants: dict[str, Any]) -> Any:
     """Tiles are sized for the A100 and H100. A card with less shared memory gets a shorter pipeline."""
     try:
-        return kernel[(programs,)](*arguments, **constants)
+        return kernel[(programs,)](*arguments, **constants, **_OPTIONS)
     except triton.OutOfResources:
         if constants.get("num_stages", 1) == 1:
             raise

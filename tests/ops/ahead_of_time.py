@@ -1,6 +1,10 @@
-"""Compiles, with no GPU, every Triton kernel that the ops launch: `python -m tests.ops.ahead_of_time 90`.
+"""Compiles, with no GPU, the Triton kernels that the ops launch.
 
-The ops run on CPU tensors with launches turned into compilations. Prints one JSON line per kernel.
+    python -m tests.ops.ahead_of_time 90 [--all] largest_tiles other_ops
+
+The ops run on CPU tensors, through our launcher and Triton's, on a driver that runs nothing. A kernel that
+needs too much shared memory raises, as on the card. Prints one JSON line per kernel. Without `--all`, of the
+launches that differ only in the tensors' sizes, the first stands for the others.
 """
 
 import json
@@ -9,17 +13,25 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
-from types import SimpleNamespace
+from importlib import import_module
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 import picp_fast as pf
-from bench.layers import SHAPES
-from picp_fast.ops import launch
+from bench.layers import SHAPES, UNTUNED
+from picp_fast._utils import private
+from picp_fast.nn.fno import FourierBlock
+from picp_fast.ops import dispatch, launch
 from picp_fast.ops.band import band_sums, bounds
+from picp_fast.ops.elementwise import dropout, gelu
 from picp_fast.ops.histogram import add_histogram
+from picp_fast.ops.pointwise.triton import residual_backward
+
+# The most KiB that a block may have, by compute capability, from CUDA's programming guide.
+SHARED_MEMORY = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
+TUNED = [80, 90]  # where no kernel of the benchmarks may spill registers
 
 
 def model(width, grid, modes, batch=1, outputs=1, dtype=torch.float32):
@@ -28,8 +40,20 @@ def model(width, grid, modes, batch=1, outputs=1, dtype=torch.float32):
     fno.blocks[0].spectral(torch.zeros(batch, width, *grid, dtype=dtype))
 
 
-def channel_mlp(width):
-    x, first, second = torch.zeros(1, width, 4096), torch.nn.Linear(width, 16), torch.nn.Linear(16, width)
+def block(width, grid, modes):
+    x, layer = (
+        torch.zeros(1, width, *grid, requires_grad=True),
+        FourierBlock(width, (modes,) * len(grid), True, 0),
+    )
+    layer(x).sum().backward(), layer.spectral(x)
+
+
+def channel_mlp(width, hidden=16):
+    x, first, second = (
+        torch.zeros(1, width, 4096),
+        torch.nn.Linear(width, hidden),
+        torch.nn.Linear(hidden, width),
+    )
     tensors = x.requires_grad_(), *first.parameters(), *second.parameters(), x, second.bias
     pf.ops.mlp(*tensors, gelu=True).sum().backward()
 
@@ -71,52 +95,101 @@ def elasticity_and_differences():
         pf.Elasticity()(None, u), pf.FiniteDifferences(4).laplacian(u)
 
 
-def main_configurations():
+def benchmark_shapes():
     for shape in SHAPES:
         model(shape.width, shape.grid, shape.modes, batch=min(shape.batch, 8))
-    channel_mlp(32), dropout_and_second_derivatives(), selection(), diffusion(), elasticity_and_differences()
-    bands_and_histograms()
+    channel_mlp(32), dropout_and_second_derivatives()
+
+
+def other_ops():
+    x, one = torch.zeros(1, 1, 4096), torch.zeros(1)
+    gelu(x, "triton"), dropout(x, 0.1), residual_backward(x, x, x, one, x, x)
+    selection(), diffusion(), elasticity_and_differences(), bands_and_histograms()
 
 
 def largest_tiles():
-    model(64, (128, 128), 63, outputs=64)
-    model(130, (60, 64), 30)
-    model(16, (16, 16), 4, dtype=torch.bfloat16)
+    block(64, (256, 256), 16), block(64, (128, 128), 63), block(130, (60, 64), 30)
+    channel_mlp(64, hidden=128)
 
 
-def compile_all(architecture):
-    target, seen, current = GPUTarget("cuda", architecture, 32), set(), {}
-    driver = {
-        "get_current_device": lambda: 0,
-        "get_current_stream": lambda _: 0,
-        "get_current_target": lambda: target,
-    }
-    triton.runtime.driver.set_active(SimpleNamespace(**driver))
+def other_shapes():
+    (
+        model(64, (128, 128), 63, outputs=64),
+        model(130, (60, 64), 30),
+        model(16, (16, 16), 4, dtype=torch.bfloat16),
+    )
+    for shape in UNTUNED:
+        block(shape.width, shape.grid, shape.modes)
 
-    def compile_only(kernel, programs, *arguments, **constants):
-        compiled = kernel.warmup(*arguments, grid=(programs,), **constants)
-        if compiled.hash not in seen:
-            seen.add(compiled.hash)
-            with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-                file.write(compiled.asm["cubin"])
-                file.flush()
-                usage = subprocess.check_output(
-                    [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
-                )
-            sizes = {"shared": compiled.metadata.shared, "spilled": int(re.search(r"STACK:(\d+)", usage)[1])}
-            print(
-                json.dumps(
-                    {"kernel": kernel.__name__, **sizes, **current, "constants": constants}, default=str
-                )
-            )
 
-    launch.launch, launch.INTERPRETED = compile_only, True
-    launch.card = lambda _: launch.Card(132, hopper=architecture == 90)
+class Card:
+    """Triton's driver for a card that is not there. It loads each kernel that fits, and runs none."""
+
+    def __init__(self, architecture):
+        self.target, self.utils = GPUTarget("cuda", architecture, 32), self
+        self.loaded, self.launched = [], []
+
+    def get_current_device(self):
+        return -1  # what a CPU tensor gives as its device
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return self.target
+
+    def get_device_properties(self, device):
+        return {"max_shared_mem": SHARED_MEMORY[self.target.arch] * 1024}
+
+    def launcher_cls(self, source, metadata):
+        return lambda *arguments: self.launched.append((metadata, arguments[9:]))
+
+    def load_binary(self, name, binary, shared, device):
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(binary)
+            file.flush()
+            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+            usage = subprocess.check_output(command, text=True)
+        self.loaded.append(
+            {"kernel": name, "shared": shared, "spilled": int(re.search(r"STACK:(\d+)", usage)[1])}
+        )
+        return name, name, 0, 0, 1024
+
+
+def compile_all(architecture, works, every_launch):
+    card, ours, seen = Card(architecture), launch.launch, set()
+    triton.runtime.driver.set_active(card)
+    private.current_cuda_device, private.current_cuda_stream = (
+        card.get_current_device,
+        card.get_current_stream,
+    )
+
+    def checked(kernel, programs, *arguments, **constants):
+        """Our shortcut must launch what Triton's own look-up does, with the same arguments."""
+        tiles = [item for item in constants.items() if item[0].startswith(("TILE", "FREQUENCIES", "num_"))]
+        form = kernel.fn, *tiles, *[getattr(a, "dtype", a is None) for a in arguments]
+        if work == "other_ops" and architecture not in TUNED:  # these hardly use shared memory
+            form = kernel.fn
+        if form in seen and not every_launch:
+            return
+        seen.add(form)
+        ours(kernel, programs, *arguments, **constants)
+        ours(kernel, programs, *arguments, **constants)
+        launch._compile_and_run(kernel, programs, arguments, constants)
+        (short, values), (own, expected) = card.launched[-2:]
+        assert short is own
+        assert own.enable_fp_fusion
+        assert list(values) == [a.data_ptr() if isinstance(a, torch.Tensor) else a for a in expected]
+        while card.loaded:
+            print(json.dumps(card.loaded.pop() | {"work": work, "constants": constants}, default=str))
+
+    launch.launch, launch.card = checked, lambda _: launch.Card(132, hopper=architecture == 90)
+    dispatch.implementation = lambda op, name, _: import_module(f"picp_fast.ops.{op}.{name}")
     with pf.backend("triton"):
-        for work in (main_configurations, largest_tiles):
-            current["main"] = work is main_configurations
-            work()
+        for work in works:
+            globals()[work]()
+    assert launch._compiled, "this Triton does not give its key"
 
 
 if __name__ == "__main__":
-    compile_all(int(sys.argv[1]))
+    compile_all(int(sys.argv[1]), [work for work in sys.argv[2:] if work != "--all"], "--all" in sys.argv)

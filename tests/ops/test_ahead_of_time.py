@@ -11,44 +11,41 @@ import picp_fast as pf
 
 pytest.importorskip("triton")
 
-SHARED_MEMORY = {
-    80: 163 * 1024,
-    90: 227 * 1024,
-}  # the most that a block may have, from CUDA's programming guide
+from tests.ops.ahead_of_time import SHARED_MEMORY, TUNED
+
+# 8.7 and 8.9 get the code of 8.0 and 8.6, and have their memory. So it is with 10.3 and 10.0, 12.1 and 12.0.
+FAMILIES = [80, 86, 90, 100, 120]
 
 
-@pytest.fixture(scope="module")
-def compiled(tmp_path_factory):
-    """What was compiled for each architecture, in new processes, since the interpreter cannot compile."""
+def compiled(architecture, *works):
+    """A row for each kernel, from a new process, since the interpreter cannot compile."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    logs = {architecture: tmp_path_factory.mktemp("cubins") / "log" for architecture in SHARED_MEMORY}
-    workers = []
-    for architecture, log in logs.items():
-        with log.open("w") as file:
-            command = [sys.executable, "-m", "tests.ops.ahead_of_time", str(architecture)]
-            workers.append(subprocess.Popen(command, env=environment | {"OMP_NUM_THREADS": "1"}, stdout=file))
-    assert [worker.wait() for worker in workers] == [0, 0]
-    return {
-        architecture: [*map(json.loads, log.read_text().splitlines())] for architecture, log in logs.items()
-    }
+    command = [sys.executable, "-m", "tests.ops.ahead_of_time", str(architecture), *works]
+    output = subprocess.check_output(command, env=environment | {"OMP_NUM_THREADS": "1"}, text=True)
+    return [*map(json.loads, output.splitlines())]
 
 
-@pytest.mark.parametrize("architecture", SHARED_MEMORY)
-def test_every_kernel_compiles(compiled, architecture):
+def assert_complete_and_within_limits(rows, architecture):
     source = "".join(path.read_text() for path in Path(pf.ops.__file__).parent.rglob("*.py"))
     jitted = re.findall(r"@triton\.jit[^@]*?\ndef (\w+)\(", source)
-    kernels = {
-        name for name in jitted if len(re.findall(rf"\b{name}\(", source)) == jitted.count(name)
-    }  # not called
-    assert len(kernels) > 10
-    assert kernels <= {row["kernel"] for row in compiled[architecture]}
+    never_called = {name for name in jitted if len(re.findall(rf"\b{name}\(", source)) == jitted.count(name)}
+    assert len(never_called) > 10
+    assert never_called <= {row["kernel"] for row in rows}
+    assert max(row["shared"] for row in rows) <= SHARED_MEMORY[architecture] * 1024
+    if architecture in TUNED:
+        assert [
+            row for row in rows if row["spilled"] and row["work"] in ("benchmark_shapes", "other_ops")
+        ] == []
 
 
+@pytest.mark.parametrize("architecture", FAMILIES)
+def test_every_kernel_compiles_and_fits(architecture):
+    works = ["benchmark_shapes"] * (architecture == 90) + ["other_ops", "largest_tiles"]
+    assert_complete_and_within_limits(compiled(architecture, *works), architecture)
+
+
+@pytest.mark.large
 @pytest.mark.parametrize("architecture", SHARED_MEMORY)
-def test_kernels_fit_in_shared_memory(compiled, architecture):
-    assert [row for row in compiled[architecture] if row["shared"] > SHARED_MEMORY[architecture]] == []
-
-
-@pytest.mark.parametrize("architecture", SHARED_MEMORY)
-def test_main_configurations_do_not_spill(compiled, architecture):
-    assert [row for row in compiled[architecture] if row["main"] and row["spilled"]] == []
+def test_every_launch_compiles_and_fits(architecture):
+    rows = compiled(architecture, "--all", "benchmark_shapes", "other_ops", "largest_tiles", "other_shapes")
+    assert_complete_and_within_limits(rows, architecture)
