@@ -17,15 +17,16 @@ def gelu(z: Tensor, backend: str) -> Tensor:
     return _gelu(z, None, None, 0, backend)
 
 
-def dropout(x: Tensor, p: float) -> Tensor:
+def dropout(x: Tensor, p: float, keys: Tensor | None = None) -> Tensor:
     """Zeroes each value with probability p, and divides the others by 1 - p.
 
-    The mask is a hash of each value's position under keys from torch's generator. It is the same on every
-    backend and thread count, and the backward pass makes it again and does not store it.
+    The mask is a hash of each value's position under three int32 `keys`, by default from torch's generator.
+    It is the same on every backend and thread count, and the backward pass makes it again.
     """
     if dispatch.exporting():  # other runtimes know dropout, and have generators of their own
         return functional.dropout(x, p)
-    keys = torch.randint(-(2**31), 2**31, (3,), dtype=torch.int32, device=x.device)
+    if keys is None:
+        keys = torch.randint(-(2**31), 2**31, (3,), dtype=torch.int32, device=x.device)
     threshold, scale = min(round(p * 2**32), 2**32 - 1) - 2**31, 1 / (1 - p) if p < 1 else 0.0
     backend = dispatch.choose(x, transformable=True)
     if backend == "reference" or x.numel() == 0:
