@@ -87,6 +87,13 @@ def test_torchs_trace_takes_any_batch_and_no_other_grid():
         traced(x.transpose(2, 3))
 
 
+@pytest.mark.parametrize("grid", [(9,), (9, 8), (5, 6, 7)], ids=str)
+def test_torchs_export_puts_no_condition_on_the_batch(grid):
+    layer, x = lively(pf.SpectralConv(2, 3, (3,) * len(grid))), torch.randn(2, 2, *grid)
+    program = torch.export.export(layer, (x,), dynamic_shapes=[{0: torch.export.Dim("batch")}])
+    assert_agrees_at_any_batch(program.module(), layer, x)
+
+
 def test_torchs_export_takes_any_grid():
     model, free = small_fno(layers=1, padding=0.25), torch.export.Dim.DYNAMIC
     shapes = [{0: free, 2: free, 3: free}]

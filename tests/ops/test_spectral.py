@@ -79,6 +79,11 @@ def test_resizing_reference_matches_torchs_fft(shape):
     )
 
 
+def test_reference_takes_a_large_weight_in_chunks():
+    x, weight = (t.double() for t in operands(2, 30, 31, (34, 40), (30, 19), block=False))
+    assert relative_error(spectral_conv(x, weight), by_fft(x, weight)) < 1e-13
+
+
 def test_reference_is_real_matrix_products():
     with Calls() as calls:
         on_reference(spectral_conv, *operands(2, 3, 2, (6, 7, 8), (4, 4, 3), block=True), gelu=True)

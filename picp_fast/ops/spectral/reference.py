@@ -18,7 +18,8 @@ from picp_fast.ops.pointwise.reference import add_bias, linear
 from picp_fast.ops.spectral import fft
 from picp_fast.ops.spectral.basis import LARGEST_TABLE, Basis, layer_bases
 
-_MOST_MODES = 40  # per corner; past this, full FFTs are faster
+_MOST_MODES, _MOST_ON_A_LINE = 40, 24  # per corner; past this, full FFTs are faster
+_CHUNK_BYTES = 1 << 21  # of a large weight, so that its rearranged copy stays in a CPU's cache
 
 
 def spectral_conv(
@@ -54,11 +55,22 @@ def mix(spectrum: Tensor, weight: Tensor) -> Tensor:
     _, *modes, batch, inputs = spectrum.shape
     count, outputs = math.prod(modes), weight.shape[1]
     rows = spectrum.flatten(1, -3).transpose(0, 1).reshape(count, 2 * batch, inputs)
-    # Only the outputs move: putting the modes first would take twice as long.
-    matrices = weight.flatten(2).transpose(1, 2).contiguous().view(inputs, count, 2 * outputs).transpose(0, 1)
-    of_real, of_imaginary = torch.bmm(rows, matrices).view(count, 2, batch, 2, outputs).unbind(1)
+    weight = weight.flatten(2)
+    if weight.is_cpu and dispatch.is_eager() and weight.nbytes > 4 * _CHUNK_BYTES:
+        step = max(_CHUNK_BYTES * count // weight.nbytes, 64)
+        products = torch.cat([*map(_products, rows.split(step), weight.split(2 * step, dim=2))])
+    else:
+        products = _products(rows, weight)
+    of_real, of_imaginary = products.view(count, 2, batch, 2, outputs).unbind(1)
     (rr, ri), (ir, ii) = of_real.unbind(2), of_imaginary.unbind(2)
     return torch.stack([rr - ii, ri + ir]).view(2, *modes, batch, outputs)
+
+
+def _products(rows: Tensor, weight: Tensor) -> Tensor:
+    """`(modes, rows, inputs)` times `(inputs, outputs, modes · 2)` gives `(modes, rows, 2 · outputs)`."""
+    # Only the outputs move: putting the modes first would take twice as long.
+    matrices = weight.transpose(1, 2).contiguous().view(weight.shape[0], rows.shape[0], -1)
+    return torch.bmm(rows, matrices.transpose(0, 1))
 
 
 def synthesize(spectrum: Tensor, basis: Basis) -> Tensor:
@@ -67,16 +79,19 @@ def synthesize(spectrum: Tensor, basis: Basis) -> Tensor:
         parts = spectrum.permute(-2, -1, *range(1, spectrum.ndim - 2), 0)
         return fft.adjoint(torch.view_as_complex(parts.contiguous()), basis)
     *leading, last = _tables(basis, spectrum)
-    z = spectrum
+    z = spectrum  # flattened before each view, which otherwise ties an export to its batch size
     for table in leading:
-        z = torch.bmm(z.reshape(table.shape[1], -1).T.expand(2, -1, -1), table)
-    return (z.reshape(last.shape[0], -1).T @ last).view(spectrum.shape[-2], spectrum.shape[-1], *basis.grid)
+        z = torch.bmm(z.flatten().view(table.shape[1], -1).T.expand(2, -1, -1), table)
+    return (z.flatten().view(last.shape[0], -1).T @ last).view(
+        spectrum.shape[-2], spectrum.shape[-1], *basis.grid
+    )
 
 
 def _needs_fft(basis: Basis, x: Tensor) -> bool:
     if dispatch.exporting():
         return _is_fixed(basis) and not basis.suits_tables(LARGEST_TABLE)
-    return not basis.suits_tables(_MOST_MODES) and x.numel() > 0  # FFT libraries refuse an empty batch
+    most = _MOST_MODES if len(basis.grid) > 1 else _MOST_ON_A_LINE
+    return not basis.suits_tables(most) and x.numel() > 0  # FFT libraries refuse an empty batch
 
 
 def _is_fixed(basis: Basis) -> bool:
