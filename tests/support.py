@@ -1,12 +1,13 @@
 import math
 import multiprocessing
+import sys
 
 import torch
 
 import picp_fast as pf
 
 # Each process is then a fork of one that has paid for the imports.
-CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
 CONTEXT.set_forkserver_preload(["torch._dynamo", "picp_fast_cli.prediction", "tests.cli.support"])
 
 
