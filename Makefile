@@ -167,9 +167,12 @@ build/osx-arm64/installed:
 	touch $@
 
 # pip reads requirements as for this machine, where torch's would bring CUDA, and others leave out colorama and tzdata.
+# Wine 8 lacks the library from which safetensors takes random bytes, so a stand-in forwards to an older one.
 build/win-64/installed: pyproject.toml | $(VENV)/installed
 	$(call foreign_python,win-64)
 	$(WINE) winecfg -v win10
+	echo 'EXPORTS ProcessPrng = advapi32.SystemFunction036' > $(@D)/random.def
+	x86_64-w64-mingw32-gcc -shared -o $(@D)/bcryptprimitives.dll $(@D)/random.def
 	$(VENV)/bin/python -c "import tomllib; print(*tomllib.load(open('$<', 'rb'))['project']['dependencies'], sep='\n')" \
 		| grep -v ^torch > $(@D)/requirements.txt
 	$(PIP_FOR_WINDOWS) --no-deps '$(TORCH)'
