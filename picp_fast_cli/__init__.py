@@ -12,16 +12,28 @@ from typer import Option
 
 from picp_fast_cli.ending import one_line_errors
 from picp_fast_cli.options import (
+    MOST_EPOCHS,
+    MOST_LAYERS,
+    MOST_MODES,
+    MOST_WIDTH,
     Alpha,
     Axes,
+    BandSource,
     BatchSize,
     Data,
     Device,
     Fields,
+    Grid,
+    History,
     Json,
     Model,
+    ModelSource,
+    PhysicsCode,
     Quiet,
     Source,
+    Steps,
+    Trajectory,
+    TrustModel,
     Weights,
     X,
     Y,
@@ -49,19 +61,33 @@ def train(
     out: Annotated[Path, Option(dir_okay=False, help="The model's file, such as model.safetensors.")],
     x: X = None,
     y: Y = None,
+    trajectory: Trajectory = None,
+    history: History = None,
     axes: Axes = None,
     fields: Fields = None,
     modes: Annotated[
         list[int] | None,
         Option(
             min=1,
+            max=MOST_MODES,
             metavar="N",
             help="Fourier modes; repeat it for each axis. By default 12, or 8 in 3D, if they fit.",
         ),
     ] = None,
-    width: Annotated[int | None, Option(min=1, help="Channels of the FNO.  [default: 32]")] = None,
-    layers: Annotated[int | None, Option(min=1, help="Fourier layers.  [default: 4]")] = None,
-    padding: Annotated[int | None, Option(min=0, help="Points added to each axis.  [default: 0]")] = None,
+    width: Annotated[
+        int | None, Option(min=1, max=MOST_WIDTH, help="Channels of the FNO.  [default: 32]")
+    ] = None,
+    layers: Annotated[
+        int | None, Option(min=1, max=MOST_LAYERS, help="Fourier layers.  [default: 4]")
+    ] = None,
+    padding: Annotated[
+        float | None,
+        Option(
+            min=0,
+            max=MOST_MODES,
+            help="Zeros after each axis: a fraction of it, such as 0.125, or points on the training grid.",
+        ),
+    ] = None,
     dropout: Annotated[float | None, Option(help="Needed for --method normalized.  [default: 0]")] = None,
     model: Annotated[
         str | None,
@@ -79,7 +105,7 @@ def train(
         tuple[float, float, float] | None,
         Option(metavar="LOW MID HIGH", help="Such as 0.05 0.5 0.95, for --method cqr."),
     ] = None,
-    epochs: Annotated[int, Option(min=1, help="Passes over the fields.")] = 200,
+    epochs: Annotated[int, Option(min=1, max=MOST_EPOCHS, help="Passes over the samples.")] = 200,
     batch_size: Annotated[
         int | None, Option(min=1, help="Over all processes. By default 20, and fewer on large grids.")
     ] = None,
@@ -92,7 +118,7 @@ def train(
 ) -> None:
     """Train an FNO, or a model of yours, on your files.
 
-    Keep some fields back for calibration. The same command resumes a run that was stopped.
+    Keep some samples back for calibration. The same command resumes a run that was stopped.
 
     Example: picp train darcy.h5 --fields 0:800 --out model.safetensors
     """
@@ -103,14 +129,14 @@ def train(
             "modes": modes,
             "width": width,
             "layers": layers,
-            "padding": padding,
+            "padding": int(padding) if padding is not None and padding.is_integer() else padding,
             "dropout": dropout,
         }
         design = training.Design(model, weights, architecture, log_input, quantiles)
         with job.started(device, json, quiet) as current:
             training.train(
                 current,
-                Source(data, x, y, axes, fields),
+                Source(data, x, y, axes, fields, trajectory, history, None),
                 design,
                 out,
                 batch_size,
@@ -130,11 +156,20 @@ def calibrate(
     ],
     x: X = None,
     y: Y = None,
+    trajectory: Trajectory = None,
+    history: History = None,
+    steps: Steps = None,
     axes: Axes = None,
     fields: Fields = None,
     weights: Weights = None,
+    trust_model: TrustModel = False,
     physics: Annotated[
-        Path | None, Option(dir_okay=False, help="A TOML file with the equation, which can narrow the bands.")
+        str | None,
+        Option(
+            metavar="FILE",
+            help="The equation, which can narrow the bands: a TOML file, or an import path such as "
+            "my_physics.py:equation, whose code is run.",
+        ),
     ] = None,
     alpha: Annotated[
         list[float] | None,
@@ -146,9 +181,9 @@ def calibrate(
     ] = "auto",
     guarantee: Annotated[
         Literal["marginal", "pointwise", "simultaneous", "fraction"],
-        Option(help="What is covered: the average point, each point, the whole field, or --gamma of it."),
+        Option(help="What is covered: the average point, each point, the whole sample, or --gamma of it."),
     ] = "marginal",
-    gamma: Annotated[float | None, Option(help="The share of a field, for --guarantee fraction.")] = None,
+    gamma: Annotated[float | None, Option(help="The share of a sample, for --guarantee fraction.")] = None,
     lam: Annotated[
         float | None, Option(help="The weight of the raw residual. By default it is tuned.")
     ] = None,
@@ -161,7 +196,7 @@ def calibrate(
     json: Json = False,
     quiet: Quiet = False,
 ) -> None:
-    """Calibrate a model's error bands on fields that it has not seen.
+    """Calibrate a model's error bands on samples that it has not seen.
 
     The same command resumes a run that was stopped.
 
@@ -171,13 +206,21 @@ def calibrate(
     if (guarantee == "fraction") != (gamma is not None):
         raise typer.BadParameter("--guarantee fraction and --gamma go together")
     with one_line_errors():
+        from picp_fast import Fraction
         from picp_fast_cli import bands, job
 
         with job.started(device, json, quiet) as current:
             options = {"alpha": alpha or [0.1], "method": method, "lam": lam, "correct": correct}
-            predictor = bands.new_predictor(current.model(model, weights), physics, guarantee, gamma, options)
-            source = Source(data, x, y, axes, fields)
-            bands.calibrate(current, source, predictor, out, batch_size, memory_limit * 2**20)
+            bands.calibrate(
+                current,
+                Source(data, x, y, axes, fields, trajectory, history, steps),
+                ModelSource(model, weights, trust_model),
+                physics,
+                options | {"guarantee": guarantee if gamma is None else Fraction(gamma)},
+                out,
+                batch_size=batch_size,
+                memory_limit=memory_limit * 2**20,
+            )
 
 
 @app.command()
@@ -187,14 +230,20 @@ def predict(
     calibration: Annotated[
         Path | None, Option(dir_okay=False, help="From picp calibrate. Without it there are no bands.")
     ] = None,
-    out: Annotated[Path | None, Option(dir_okay=False, help="An HDF5 file for all fields.")] = None,
+    out: Annotated[Path | None, Option(dir_okay=False, help="An HDF5 file for all samples.")] = None,
     vtk: Annotated[
-        Path | None, Option(file_okay=False, help="A folder for a .vti image of each field, for ParaView.")
+        Path | None, Option(file_okay=False, help="A folder for a .vti image of each sample, for ParaView.")
     ] = None,
     x: X = None,
+    trajectory: Trajectory = None,
+    history: History = None,
+    steps: Steps = None,
+    grid: Grid = None,
     axes: Axes = None,
     fields: Fields = None,
     weights: Weights = None,
+    trust_model: TrustModel = False,
+    physics: PhysicsCode = None,
     alpha: Alpha = None,
     batch_size: BatchSize = None,
     device: Device = "auto",
@@ -210,14 +259,22 @@ def predict(
         raise typer.BadParameter("give --out, --vtk or both")
     if out is not None and out.suffix.lower() not in (".h5", ".hdf5", ".hdf"):
         raise typer.BadParameter("--out is an HDF5 file, such as bands.h5. For ParaView, give --vtk FOLDER")
-    if alpha is not None and calibration is None:
-        raise typer.BadParameter("--alpha needs --calibration")
+    if (alpha is not None or physics is not None) and calibration is None:
+        raise typer.BadParameter(f"{'--alpha' if physics is None else '--physics'} needs --calibration")
     with one_line_errors():
         from picp_fast_cli import job, prediction
 
         with job.started(device, json, quiet) as current:
-            source, loaded = Source(data, x, None, axes, fields), current.model(model, weights)
-            prediction.predict(current, source, loaded, calibration, alpha, batch_size, out, vtk)
+            prediction.predict(
+                current,
+                Source(data, x, None, axes, fields, trajectory, history, steps),
+                ModelSource(model, weights, trust_model),
+                None if calibration is None else BandSource(calibration, physics, alpha),
+                grid or (),
+                batch_size,
+                out,
+                vtk,
+            )
 
 
 @app.command()
@@ -227,16 +284,21 @@ def evaluate(
     calibration: Annotated[Path, Option(dir_okay=False, help="From picp calibrate.")],
     x: X = None,
     y: Y = None,
+    trajectory: Trajectory = None,
+    history: History = None,
+    steps: Steps = None,
     axes: Axes = None,
     fields: Fields = None,
     weights: Weights = None,
+    trust_model: TrustModel = False,
+    physics: PhysicsCode = None,
     alpha: Alpha = None,
     batch_size: BatchSize = None,
     device: Device = "auto",
     json: Json = False,
     quiet: Quiet = False,
 ) -> None:
-    """Measure the bands' coverage and width on test fields.
+    """Measure the bands' coverage and width on test samples.
 
     Example: picp evaluate test.h5 --model model.safetensors --calibration calibration.safetensors
     """
@@ -244,8 +306,9 @@ def evaluate(
         from picp_fast_cli import bands, job
 
         with job.started(device, json, quiet) as current:
-            source, loaded = Source(data, x, y, axes, fields), current.model(model, weights)
-            bands.evaluate(current, source, loaded, calibration, alpha, batch_size)
+            source = Source(data, x, y, axes, fields, trajectory, history, steps)
+            band = BandSource(calibration, physics, alpha)
+            bands.evaluate(current, source, ModelSource(model, weights, trust_model), band, batch_size)
 
 
 @app.command()
@@ -259,18 +322,18 @@ def run(
     seed: Annotated[int, Option(min=0, help="Decides the data, the weights and the shuffling.")] = 0,
     device: Device = "auto",
     alpha: Annotated[float, Option(help="The share of points that a band may miss.")] = 0.1,
-    epochs: Annotated[int | None, Option(min=1, help="Replaces the preset's.")] = None,
+    epochs: Annotated[int | None, Option(min=1, max=MOST_EPOCHS, help="Replaces the preset's.")] = None,
     training_fields: Annotated[int | None, Option(min=1, help="Replaces the preset's.")] = None,
     resolution: Annotated[int | None, Option(min=4, help="Points per axis; replaces the preset's.")] = None,
     cache: Annotated[
         Path,
-        Option(envvar="PICP_CACHE", file_okay=False, help="The folder that keeps generated fields."),
+        Option(envvar="PICP_CACHE", file_okay=False, help="The folder that keeps generated samples."),
     ] = Path("~/.cache/picp_fast"),
     no_cache: Annotated[bool, Option("--no-cache", help="Neither read nor write that folder.")] = False,
 ) -> None:
     """Do the whole job on generated data: train, calibrate and draw.
 
-    Prints error, coverage and width on test fields, and writes metrics.json, a summary, two figures, the
+    Prints error, coverage and width on test samples, and writes metrics.json, a summary, two figures, the
     model, its calibration and a checkpoint. The same command resumes a run that was stopped.
 
     Example: picp run darcy --out runs/darcy

@@ -2,7 +2,8 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,41 +14,32 @@ import picp_fast as pf
 from picp_fast._utils.hashes import sample_hashes
 from picp_fast.conformal import FieldError
 from picp_fast.conformal.storage import FORMAT
-from picp_fast.io.models import Model
-from picp_fast.io.physics import read_physics
-from picp_fast_cli.job import Job, check_output, checkpoint_beside
-from picp_fast_cli.options import Source
-
-
-def new_predictor(
-    model: Model, physics: Path | None, guarantee: str, gamma: float | None, options: dict[str, Any]
-) -> pf.ConformalPredictor:
-    equation = None if physics is None else read_physics(physics)
-    return pf.ConformalPredictor(
-        model, equation, guarantee=guarantee if gamma is None else pf.Fraction(gamma), **options
-    )
+from picp_fast_cli.job import Job, check_output, checkpoint_beside, rolled_out
+from picp_fast_cli.models import Model, load_model, load_physics
+from picp_fast_cli.options import BandSource, ModelSource, Source
 
 
 def calibrate(
-    job: Job, source: Source, predictor: pf.ConformalPredictor, out: Path, batch_size: int | None, memory: int
+    job: Job,
+    source: Source,
+    model_source: ModelSource,
+    physics: str | None,
+    options: dict[str, Any],
+    out: Path,
+    **settings: Any,
 ) -> None:
-    def refuse(index: int) -> None:
-        raise FieldError(
-            index,
-            "is one that the model was trained on, so the bands would be too narrow: "
-            "choose other fields, with --fields or from another file.",
-        )
-
+    """`options` are those of the predictor, and `settings` those of its `calibrate`."""
+    model, equation = load_model(model_source, job.device), load_physics(physics)
     check_output(out, FORMAT.is_format_of)
-    with job.reading(source, predictor.model) as data, job.progress("calibrating") as update:
+    with job.reading(source, model) as data, job.progress("calibrating") as update:
+        predictor = pf.ConformalPredictor(rolled_out(model, source, data.steps), equation, **options)
         predictor.calibrate(
-            _Watched(data, predictor.model, refuse),
-            batch_size=batch_size,
+            _Watched(data, model, _refuse),
             device=job.device,
-            memory_limit=memory,
             checkpoint=checkpoint_beside(out),
-            distributed=job.processes > 1,
+            distributed=job.world_size > 1,
             progress=lambda done, total: update(completed=done, total=total),
+            **settings,
         )
     if job.rank == 0:
         predictor.save(out)
@@ -64,32 +56,57 @@ def calibrate(
         job.report(f"{summary}\nCalibration: {out}", values)
 
 
-def evaluate(
-    job: Job, source: Source, model: Model, calibration: Path, alpha: float | None, batch_size: int | None
-) -> None:
-    def warn(_: int) -> None:
-        warnings.warn("the model was trained on some of these fields, which flatters it", stacklevel=1)
+@contextmanager
+def calibrated(
+    job: Job, source: Source, model: Model, band: BandSource, **options: Any
+) -> Iterator[tuple[pf.ConformalPredictor, pf.FieldFiles]]:
+    """The stored predictor, and the samples, which are read as those of its calibration were."""
+    channels, *grid = stored_shape(band.calibration)
+    options |= {"dimensions": len(grid), "grid": options.get("grid") or grid}
+    if source.trajectory and source.steps is None:
+        with dataclasses.replace(job, shows_progress=False).reading(
+            source._replace(fields="0", steps=1), model, **options
+        ) as first:
+            source = source._replace(steps=max(1, channels // first.state_channels))
+    code = {} if band.physics is None else {"physics": load_physics(band.physics)}
+    predictor = pf.ConformalPredictor.load(band.calibration, rolled_out(model, source, 1), **code)
+    with job.reading(source, model, **options) as data:
+        yield predictor, data
 
-    predictor = pf.ConformalPredictor.load(calibration, model)
+
+def evaluate(job: Job, source: Source, model: ModelSource, band: BandSource, batch_size: int | None) -> None:
+    """Report the bands' metrics on test samples."""
     with (
-        job.reading(source, model, len(predictor.calibration.shape) - 1) as data,
+        calibrated(job, source, load_model(model, job.device), band) as (predictor, data),
         job.progress("evaluating") as update,
     ):
         metrics = predictor.evaluate(
-            _Watched(data, model, warn),
-            alpha=alpha,
+            _Watched(data, predictor.model, _warn),
+            alpha=band.alpha,
             batch_size=batch_size,
             device=job.device,
-            distributed=job.processes > 1,
+            distributed=job.world_size > 1,
             progress=lambda done, total: update(completed=done, total=total),
         )
     values = {
         f.name: v for f in dataclasses.fields(metrics) if isinstance(v := getattr(metrics, f.name), float)
     }
-    values = {"fields": len(data), "alpha": predictor.alphas[0] if alpha is None else alpha} | values
+    values = {"fields": len(data), "alpha": band.alpha or predictor.alphas[0]} | values
     job.report(
         "\n".join(f"{name.replace('_', ' '):<23}{value:.4g}" for name, value in values.items()), values
     )
+
+
+def stored_shape(path: Path) -> list[int]:
+    return FORMAT.read(path)[1]["calibration"]["arguments"]["shape"]
+
+
+def _refuse(index: int) -> None:
+    raise FieldError(index, "is one that the model was trained on, so the bands would be too narrow")
+
+
+def _warn(_: int) -> None:
+    warnings.warn("the model was trained on some of these samples, which flatters it", stacklevel=1)
 
 
 class _Watched(Dataset[tuple[Tensor, ...]]):

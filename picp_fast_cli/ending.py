@@ -1,5 +1,7 @@
 """How a command ends when it does not succeed: one line, an exit code, and no litter."""
 
+import io
+import re
 import signal
 import sys
 import warnings
@@ -13,14 +15,18 @@ EXPECTED = ValueError, TypeError, OSError, RuntimeError, ImportError, FloatingPo
 
 
 def one_line(error: BaseException) -> str:
+    """The message and its notes. Only a formula keeps its own lines, so that the mark under it stays put."""
     text = str(error) if isinstance(error, EXPECTED) else repr(error)
+    lines = [text] if re.search(r"(?m)^ *\^+$", text) else text.splitlines()
     notes = [f"({note})" for note in getattr(error, "__notes__", ())]
-    return " ".join([*text.splitlines(), *notes]) or type(error).__name__
+    return " ".join([*lines, *notes]) or type(error).__name__
 
 
 @contextmanager
 def one_line_errors() -> Iterator[None]:
     """Warnings take one line too. SIGTERM unwinds as Ctrl-C does, so that partial files are removed."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows cannot take α
+        sys.stdout.reconfigure(errors="backslashreplace")
     handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     format_warning = warnings.formatwarning
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -13,13 +14,12 @@ import torch
 import typer
 from torch import nn
 
-from picp_fast import FNO, FieldFiles, Surrogate
+from picp_fast import FNO, FieldFiles, Rollout, Surrogate
 from picp_fast._utils.files import for_json, writing
 from picp_fast._utils.progress import progress_bar
 from picp_fast.conformal import FieldError
-from picp_fast.io.exported import Exported
-from picp_fast.io.models import Model, load_model
 from picp_fast_cli.machine import choose_device
+from picp_fast_cli.models import Exported, Model
 from picp_fast_cli.options import Source
 from picp_fast_cli.processes import joined
 
@@ -28,31 +28,33 @@ REPORT_VERSION = 1
 
 @dataclass(frozen=True)
 class Job:
+    """One process of a command."""
+
     device: torch.device
     rank: int
-    processes: int
+    world_size: int
     as_json: bool
     shows_progress: bool
 
-    def model(self, name: str, weights: Path | None) -> Model:
-        return load_model(name, weights, self.device)
-
     @contextmanager
-    def reading(
-        self, source: Source, model: object, dimensions: int | None = None, outputs: bool = True
-    ) -> Iterator[FieldFiles]:
-        """The fields, in the model's precision. An error in one of them says where it is stored."""
+    def reading(self, source: Source, model: object, **options: Any) -> Iterator[FieldFiles]:
+        """The samples, in the model's precision. An error in one of them says where it is stored."""
         parameters = model.parameters() if isinstance(model, nn.Module) else ()
+        if source.trajectory:
+            options |= {"history": history_of(source, model), "steps": source.steps}
+        elif source.history is not None and source.steps is None:
+            raise ValueError("--history goes with --trajectory or --steps")
         data = FieldFiles(
             source.paths,
             source.x,
             source.y,
             axes=source.axes,
             fields=source.fields,
-            dimensions=dimensions or _dimensions(model),
-            outputs=outputs,
+            trajectory=source.trajectory,
+            dimensions=options.pop("dimensions", None) or _dimensions(model),
             dtype=torch.float64 if any(p.dtype == torch.float64 for p in parameters) else torch.float32,
             progress=self.shows_progress,
+            **options,
         )
         if self.shows_progress:
             typer.echo(data, err=True)
@@ -63,22 +65,39 @@ class Job:
             raise
 
     def progress(self, title: str, total: int | None = None) -> AbstractContextManager[Callable[..., None]]:
+        """A bar on standard error, on rank 0."""
         return progress_bar(title, total, visible=self.shows_progress)
 
     def report(self, text: str, values: Mapping[str, Any]) -> None:
+        """Print the result on rank 0: the text, or the values as JSON."""
         if self.rank == 0:
             typer.echo(json.dumps({"version": REPORT_VERSION} | for_json(values)) if self.as_json else text)
 
 
 @contextmanager
 def started(device_name: str, as_json: bool, quiet: bool) -> Iterator[Job]:
+    """This process's job. Under torchrun it joins the others."""
     device = choose_device(device_name)
-    if device.type == "cuda":
+    if device.type == "cuda":  # NCCL sends objects through the current card
         torch.cuda.set_device(device)
     is_shared = "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
     rank, size = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE")) if is_shared else (0, 1)
     with joined(device) if is_shared else nullcontext():
         yield Job(device, rank, size, as_json, shows_progress=rank == 0 and not quiet)
+
+
+def history_of(source: Source, model: object) -> int:
+    """How many past states the model reads: as the user says, else as its channels' names tell."""
+    names = getattr(model, "channel_names", None) or [()]
+    steps = [int(step) for name in names[0] for step in re.findall(r"\[t\+(\d+)\]$", name)]
+    return source.history or 1 + max(steps, default=0)
+
+
+def rolled_out(model: Model, source: Source, steps: int) -> Model:
+    """The model, or its rollout if the user asked for one. `steps` are those that the data hold."""
+    if not (source.trajectory or source.steps):
+        return model
+    return Rollout(model, source.steps or steps)
 
 
 def check_output(path: Path, is_same_kind: Callable[[Path], bool]) -> None:
@@ -91,6 +110,7 @@ def check_output(path: Path, is_same_kind: Callable[[Path], bool]) -> None:
 
 
 def checkpoint_beside(out: Path) -> Path:
+    """Where a command that writes `out` keeps its state until it finishes."""
     return out.with_name(f"{out.name}.checkpoint")
 
 

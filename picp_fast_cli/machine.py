@@ -22,6 +22,7 @@ def choose_device(name: str) -> torch.device:
 
 
 def describe() -> Iterator[tuple[str, object]]:
+    """The lines of `picp info`."""
     yield "picp_fast", _version("picp_fast")
     yield "python", platform.python_version()
     yield "torch", torch.__version__
@@ -33,8 +34,10 @@ def describe() -> Iterator[tuple[str, object]]:
     yield "threads", torch.get_num_threads()
     backends = [ops.dispatch.choose(torch.empty(0, device=name)) for name in ["cpu", *_gpus()[:1]]]
     yield "backend", ", ".join(map("{} for {} tensors".format, backends, ["CPU", "CUDA"]))
-    available = ", ".join(ops.instruction_sets())
-    yield "instruction set", f"{ops.native.current_instruction_set()} (available: {available})"
+    if available := ", ".join(ops.instruction_sets()):
+        yield "instruction set", f"{ops.native.current_instruction_set()} (available: {available})"
+    else:
+        yield "instruction set", "none (no kernels were built, so the portable path runs)"
 
 
 def _gpus() -> list[str]:

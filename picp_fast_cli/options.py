@@ -5,9 +5,15 @@ from typing import Annotated, NamedTuple
 
 from typer import Argument, Option
 
+# Limits, far beyond any real run, so that a slip of the finger is refused at once.
+MOST_EPOCHS, MOST_LAYERS, MOST_WIDTH, MOST_MODES, MOST_STEPS = 1_000_000, 256, 8192, 65_536, 100_000
+
 Data = Annotated[
     list[Path],
-    Argument(metavar="DATA", help="HDF5, .npy, .npz, .pt, .mat or safetensors files, or folders of them."),
+    Argument(
+        metavar="DATA",
+        help="HDF5, NetCDF, Zarr, .npy, .npz, .pt, .mat or safetensors files, or folders of them.",
+    ),
 ]
 X = Annotated[
     list[str] | None,
@@ -22,16 +28,46 @@ Y = Annotated[
     list[str] | None,
     Option("--y", metavar="KEYS", help="The arrays of the outputs, such as 'Vx,Vy[t=1:]'."),
 ]
+Trajectory = Annotated[
+    list[str] | None,
+    Option(
+        metavar="KEYS",
+        help="In place of --y: the arrays of a state that evolves, such as 'u,v[t=::2]'. The model learns "
+        "one step, and is rolled out for the bands. --x adds inputs that stay constant.",
+    ),
+]
+History = Annotated[
+    int | None,
+    Option(
+        min=1, max=MOST_STEPS, help="Past states that the model reads. By default as it was trained, or 1."
+    ),
+]
+Steps = Annotated[
+    int | None,
+    Option(
+        min=1,
+        max=MOST_STEPS,
+        help="Roll the model out for this many steps. With --trajectory, by default as calibrated, or all.",
+    ),
+]
+Grid = Annotated[
+    list[int] | None,
+    Option(min=1, metavar="N", help="Points on an axis, if the inputs have no grid; repeat it for each."),
+]
 Axes = Annotated[
     list[str] | None,
     Option(
         metavar="[KEY=]LETTERS",
-        help="A letter for each axis, such as nxyc, where the file leaves doubt. n: fields, t: time, "
+        help="A letter for each axis, such as nxyc, where the file leaves doubt. n: samples, t: time, "
         "c: channels, x y z: the grid.",
     ),
 ]
 Fields = Annotated[
-    str | None, Option(metavar="START:STOP", help="The fields to use, such as 0:800 or 800:. By default all.")
+    str | None,
+    Option(
+        metavar="START:STOP",
+        help="The samples or trajectories to use, such as 0:800 or 800:. By default all.",
+    ),
 ]
 Model = Annotated[
     str,
@@ -45,9 +81,14 @@ Model = Annotated[
 Weights = Annotated[
     Path | None, Option(dir_okay=False, help="A file from picp train, for a model given by import path.")
 ]
+TrustModel = Annotated[bool, Option("--trust-model", help="Load a .pt2 file, which can run any code.")]
+PhysicsCode = Annotated[
+    str | None,
+    Option(metavar="FILE.py:NAME", help="The import path that picp calibrate was given, if it was one."),
+]
 Alpha = Annotated[float | None, Option(help="Which calibrated level to use. By default the first.")]
 BatchSize = Annotated[
-    int | None, Option(min=1, help="Fields at a time. By default up to 32, and fewer on large grids.")
+    int | None, Option(min=1, help="Samples at a time. By default up to 32, and fewer on large grids.")
 ]
 Device = Annotated[str, Option(help="cpu, cuda or cuda:N; auto takes a GPU if there is one.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
@@ -55,10 +96,29 @@ Quiet = Annotated[bool, Option("--quiet", help="Show no progress.")]
 
 
 class Source(NamedTuple):
-    """Where the fields are."""
+    """Where the samples are, and how to read them."""
 
     paths: list[Path]
     x: list[str] | None
     y: list[str] | None
     axes: list[str] | None
     fields: str | None
+    trajectory: list[str] | None
+    history: int | None
+    steps: int | None
+
+
+class ModelSource(NamedTuple):
+    """Where the model is."""
+
+    name: str
+    weights: Path | None
+    is_trusted: bool = False
+
+
+class BandSource(NamedTuple):
+    """Where the calibration is, with any code that its file could not hold, and the level to use."""
+
+    calibration: Path
+    physics: str | None
+    alpha: float | None

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch import Tensor, distributed
 
 import picp_fast as pf
@@ -15,45 +14,51 @@ from picp_fast._utils.checks import refuse_non_finite
 from picp_fast.conformal import FieldError
 from picp_fast.conformal.modules import inference
 from picp_fast.conformal.reading.batch import fields_at_once
-from picp_fast.io import results
+from picp_fast.io import writers
 from picp_fast.io.arrays import Values
-from picp_fast.io.models import Model
-from picp_fast.physics.grid import lines
-from picp_fast_cli.job import Job, check_output
-from picp_fast_cli.options import Source
+from picp_fast.physics.grid import positions
+from picp_fast_cli.bands import calibrated
+from picp_fast_cli.job import Job, check_output, rolled_out
+from picp_fast_cli.models import Model, load_model
+from picp_fast_cli.options import BandSource, ModelSource, Source
 
 
 def predict(
     job: Job,
     source: Source,
-    model: Model,
-    calibration: Path | None,
-    alpha: float | None,
+    model_source: ModelSource,
+    band: BandSource | None,
+    grid: Sequence[int],
     batch_size: int | None,
     out: Path | None,
     vtk: Path | None,
 ) -> None:
-    run: Callable[[Tensor], dict[str, Tensor]] = partial(_prediction, model)
-    dimensions = physics = None
-    if calibration is not None:
-        predictor = pf.ConformalPredictor.load(calibration, model)
-        alpha = predictor.alphas[0] if alpha is None else alpha
-        run, physics = partial(_band, predictor, alpha), predictor.physics
-        dimensions = len(predictor.calibration.shape) - 1
-    if out is not None and job.rank == 0:
-        check_output(out, results.is_bands_file)
+    """Write the predictions, and their bands if there is a calibration."""
+    model, alpha, physics = load_model(model_source, job.device), None, None
+    with ExitStack() as stack:
+        run: Callable[[Tensor], dict[str, Tensor]]
+        expected = [getattr(model, "channel_names", None)]
+        if band is None:
+            data = stack.enter_context(
+                job.reading(source, model, outputs=False, grid=grid, dimensions=len(grid))
+            )
+            run = partial(_prediction, rolled_out(model, source, data.steps))
+        else:
+            predictor, data = stack.enter_context(
+                calibrated(job, source, model, band, outputs=False, grid=grid)
+            )
+            alpha, physics = predictor.alphas[0] if band.alpha is None else band.alpha, predictor.physics
+            run = partial(_band, predictor, alpha)
+            expected.append(getattr(predictor.calibration, "channel_names", None))
+        for names in filter(None, expected):
+            data.check_channel_names(names)
 
-    with job.reading(source, model, dimensions, outputs=False) as data, ExitStack() as stack:
-        coordinates = data.coordinates
-        header = results.Header(data.indices, lambda grid: _positions(grid, coordinates, physics), alpha)
-        wanted = (results.hdf5_writer, out), (results.vtk_writer, vtk)
-        writers = [
-            stack.enter_context(writer(path, header)) for writer, path in wanted if path and not job.rank
-        ]
+        header = writers.Header(data.indices, partial(_positions, data.coordinates, physics), alpha)
+        writes = [] if job.rank else _open_writers(stack, header, data.paths, out, vtk)
         update = stack.enter_context(job.progress("predicting", len(data)))
         step = batch_size or fields_at_once(math.prod(data.shapes[0]))
         for number, start in enumerate(range(0, len(data), step)):
-            owner = number % job.processes
+            owner = number % job.world_size
             box: list[Any] = [None]
             if owner == job.rank:
                 box[0] = _computed(run, data[start : start + step][0].to(job.device), start)
@@ -61,7 +66,7 @@ def predict(
                     distributed.send_object_list(box, 0)
             elif job.rank == 0:
                 distributed.recv_object_list(box, owner)
-            for write in writers:
+            for write in writes:
                 write(start, box[0])
             update(completed=min(start + step, len(data)))
 
@@ -69,6 +74,21 @@ def predict(
     bands = "" if alpha is None else f" with bands at α = {alpha:g}"
     values = {"fields": len(data), "alpha": alpha, "hdf5": out, "vtk": vtk}
     job.report(f"Wrote {len(data)} prediction(s){bands} to {places}", values)
+
+
+def _open_writers(
+    stack: ExitStack, header: writers.Header, inputs: list[Path], out: Path | None, vtk: Path | None
+) -> list[writers.Write]:
+    """They replace an earlier run's results, and nothing else."""
+    if out is not None:
+        if out.exists() and any(map(out.samefile, inputs)):
+            raise ValueError(f"{out} is an input of this command: choose another --out")
+        check_output(out, writers.is_bands_file)
+    for image in writers.images_in(vtk) if vtk else ():
+        if not writers.is_bands_file(image):
+            raise ValueError(f"{image} exists, and is not what this command writes: choose another --vtk")
+    wanted = (writers.hdf5_writer, out), (writers.vtk_writer, vtk)
+    return [stack.enter_context(writer(path, header)) for writer, path in wanted if path]
 
 
 def _computed(run: Callable[[Tensor], dict[str, Tensor]], x: Tensor, start: int) -> dict[str, Values]:
@@ -91,17 +111,14 @@ def _prediction(model: Model, x: Tensor) -> dict[str, Tensor]:
             f"{output.dtype} {tuple(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
         )
         raise ValueError(
-            f"expected the model to give real values shaped (fields, channels, *grid), got {found}"
+            f"expected the model to give real values shaped (samples, channels, *grid), got {found}"
         )
     output = output if output.dtype == x.dtype else output.float()
     return {"prediction": refuse_non_finite(output, range(len(x)), "prediction")}
 
 
-def _positions(grid: Sequence[int], coordinates: list[Values] | None, physics: object) -> list[Values]:
+def _positions(coordinates: list[Values] | None, physics: object, grid: Sequence[int]) -> list[Values]:
     """The files' coordinates, else the equation's, else those of cells that fill the unit cube."""
     if coordinates is not None and list(map(len, coordinates)) == list(grid):
         return coordinates
-    fixed = {pf.Elasticity: "node", pf.Vorticity: "node-open"}
-    layout: Any = fixed.get(type(physics)) or getattr(physics, "layout", "cell")
-    along = lines(grid, layout, getattr(physics, "extent", 1.0))
-    return [(np.arange(line.points) + line.lower_gap) * line.spacing for line in along]
+    return getattr(physics, "positions", positions)(grid)

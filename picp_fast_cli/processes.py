@@ -27,7 +27,7 @@ _GRACE_SECONDS = 5  # to clean up. gloo notices that a process is gone, but NCCL
 
 @contextmanager
 def joined(device: torch.device) -> Iterator[None]:
-    """Ends the process, and does not return."""
+    """Joins the other processes. At the end of the block it ends this one, and does not return."""
     shared, rank, size = next(rendezvous("env://"))
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)  # the store outlives a restart
     store: Any = distributed.PrefixStore(f"picp/{attempt}", shared)  # type: ignore[attr-defined]

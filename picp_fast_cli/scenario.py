@@ -14,6 +14,7 @@ from picp_fast_cli.machine import choose_device
 
 
 def run(name: str, out: Path, preset: str, device: str, cache: Path | None, **changes: Any) -> None:
+    """Run a scenario, with `changes` to its preset, and print the results."""
     if name not in SCENARIOS:
         raise ValueError(f"unknown scenario {name!r}: expected one of {', '.join(SCENARIOS)}")
     changes = {key: value for key, value in changes.items() if value is not None}
@@ -36,6 +37,6 @@ def _print_metrics(metrics: dict[str, Any]) -> None:
         )
     typer.echo(
         f"\n{metrics['scenario']}: relative L2 error {metrics['relative_l2']:.2%} on "
-        f"{settings['test_fields']} test fields. Target coverage: {100 * (1 - settings['alpha']):g}%."
+        f"{settings['test_fields']} test samples. Target coverage: {100 * (1 - settings['alpha']):g}%."
     )
     Console(markup=False).print(table)

@@ -3,9 +3,10 @@
 import json
 import math
 import os
+import shutil
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,18 +17,39 @@ PathLike = str | os.PathLike[str]
 
 
 @contextmanager
+def staging(path: Path) -> Iterator[Path]:
+    """A path of the same name in a hidden folder beside `path`, which is removed afterwards.
+
+    A process holds its folder's lock for as long as it lives. So the next writer of `path` can tell the
+    folder of one that was killed, and removes it.
+    """
+    from filelock import FileLock
+
+    no_lock = OSError, NotImplementedError  # it is taken, or the file system has no locks
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for other in path.parent.glob(".*.partial"):
+        with suppress(*no_lock):
+            if (other / path.name).exists():
+                with FileLock(other / other.name, timeout=0):
+                    pass
+                shutil.rmtree(other)
+    (folder := path.with_name(f".{uuid.uuid4().hex}.partial")).mkdir()
+    with ExitStack() as stack:
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        with suppress(*no_lock):
+            stack.enter_context(FileLock(folder / folder.name, timeout=0))
+        yield folder / path.name
+
+
+@contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """A new file's path, which becomes `path` if all goes well. Until then `path` keeps its old content."""
-    path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial{path.suffix}")
-    try:
+    with staging(Path(path)) as partial:
         yield partial
-        with writing(path), partial.open("rb+") as file:
-            os.fsync(file.fileno())
+        with writing(path):
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
             partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 @contextmanager

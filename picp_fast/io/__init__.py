@@ -1,5 +1,9 @@
-"""Users' own files: fields, physics and models come in, and bands go out."""
+"""Users' own files: samples and equations come in, and bands go out.
 
-from picp_fast.io.fields import FieldFiles
+`formats` lists the arrays of a file, and `catalog` finds those that the user names. `layouts` and `axes` tell
+which axis is which. `columns` reads samples from arrays, and `dataset` joins columns into (x, y).
+"""
+
+from picp_fast.io.dataset import FieldFiles
 
 __all__ = ["FieldFiles"]

@@ -1,4 +1,4 @@
-"""A built-in equation from a TOML file, whose keys are the equation's arguments."""
+"""An equation from a TOML file, whose keys are the equation's arguments."""
 
 import inspect
 import tomllib
@@ -8,15 +8,8 @@ from typing import Any
 
 from picp_fast import physics
 from picp_fast._utils.files import PathLike
-from picp_fast.physics.boundaries import FACES
 
 VERSION = 1
-EQUATIONS: dict[str, Callable[..., Any]] = {
-    "diffusion": physics.Diffusion,
-    "elasticity": physics.Elasticity,
-    "burgers": physics.Burgers,
-    "vorticity": physics.Vorticity,
-}
 _CONDITIONS = '{ dirichlet = g }, { neumann = g }, { robin = g, transfer = t } or "periodic"'
 
 
@@ -26,14 +19,15 @@ def read_physics(path: PathLike) -> Any:
         table = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
         if (version := table.pop("version", VERSION)) != VERSION:
             raise ValueError(f"the version is {version!r}, and this release reads {VERSION}")
-        name = table.pop("equation", None)
-        if str(name).lower() not in EQUATIONS:
-            raise ValueError(f"expected equation = one of {', '.join(map(repr, EQUATIONS))}, got {name!r}")
-        arguments = {key: _boundary(v) if key == "boundary" else _value(key, v) for key, v in table.items()}
-        return _build(name, EQUATIONS[name.lower()], arguments)
+        name, kinds = table.pop("equation", "equation" if "formulas" in table else None), physics.equations()
+        if str(name).lower() not in kinds:
+            raise ValueError(
+                f"expected formulas, or equation = one of {', '.join(map(repr, kinds))}, got {name!r}"
+            )
+        return _build(name, kinds[name.lower()], {key: _argument(key, value) for key, value in table.items()})
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text, as TOML must be: save it as UTF-8") from error
-    except (ValueError, TypeError, OverflowError) as error:
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise ValueError(f"{path}: {error}") from error
 
 
@@ -44,6 +38,12 @@ def _build(name: str, kind: Callable[..., Any], arguments: dict[str, Any]) -> An
     if missing := [key for key, p in parameters.items() if p.default is p.empty and key not in arguments]:
         raise ValueError(f"{name} needs {' and '.join(missing)}")
     return kind(**arguments)
+
+
+def _argument(key: str, value: Any) -> Any:
+    if key in ("formulas", "parameters") and isinstance(value, dict):
+        return {name: _value(f"{key}.{name}", item) for name, item in value.items()}
+    return _boundary(key, value) if key == "boundary" else _value(key, value)
 
 
 def _value(key: str, value: Any) -> Any:
@@ -59,13 +59,8 @@ def _value(key: str, value: Any) -> Any:
     return value
 
 
-def _boundary(value: Any) -> Any:
-    if isinstance(value, dict) and value.keys() & set(FACES):
-        return {face: _condition(f"boundary.{face}", condition) for face, condition in value.items()}
-    return _condition("boundary", value)
-
-
-def _condition(key: str, value: Any) -> Any:
+def _boundary(key: str, value: Any) -> Any:
+    """A condition, or a table of them by face or by variable."""
     match value:
         case "periodic":
             return physics.Periodic()
@@ -75,4 +70,6 @@ def _condition(key: str, value: Any) -> Any:
             return physics.Neumann(_value(key, flux))
         case {"robin": level, "transfer": transfer, **rest} if not rest:
             return physics.Robin(_value(key, transfer), _value(key, level))
+        case dict() if "robin" not in value and any(isinstance(item, dict | str) for item in value.values()):
+            return {name: _boundary(f"{key}.{name}", item) for name, item in value.items()}
     raise ValueError(f"expected {key} to be {_CONDITIONS}, got {value!r}")

@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import socket
 import sys
 from contextlib import contextmanager
@@ -28,6 +29,7 @@ def _worker(arguments, environment, log):
     import picp_fast as pf
 
     os.environ.update(environment)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     for descriptor, suffix in (1, ".out"), (2, ".err"):
         os.dup2(os.open(log.with_suffix(suffix), os.O_WRONLY | os.O_CREAT | os.O_TRUNC), descriptor)
     torch.set_num_threads(1)

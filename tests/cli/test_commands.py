@@ -106,11 +106,10 @@ def test_without_coordinates_the_equation_places_the_image(job, tmp_path, text, 
 
 def test_an_exported_model_gives_the_same_band(job, tmp_path):
     path = export(pf.Surrogate.load(job.model), tmp_path / "model.pt2", job.x[:3])
-    report = picp_json(*job.calibrate, "--model", path, "--out", tmp_path / "c")
+    model = "--model", path, "--trust-model"
+    report = picp_json(*job.calibrate, *model, "--out", tmp_path / "c")
     np.testing.assert_allclose(report["q"][0], job.calibrated["q"][0], rtol=1e-4)
-    assert (
-        picp_json("evaluate", *job.test, "--model", path, "--calibration", tmp_path / "c")["coverage"] > 0.8
-    )
+    assert picp_json("evaluate", *job.test, *model, "--calibration", tmp_path / "c")["coverage"] > 0.8
 
 
 def test_models_by_import_path(job, tmp_path, monkeypatch):
@@ -130,7 +129,7 @@ def test_models_by_import_path(job, tmp_path, monkeypatch):
             np.testing.assert_allclose(file["prediction"], expected, atol=1e-5)
     result = picp("predict", job.data, "--fields", "100:", "--model", "my_models.py:broken", "--out", "p.h5")
     assert (
-        f"field 50 has a NaN or an infinity in its prediction (That is field 150 of 'nu' in {job.data}.)"
+        f"sample 50 has a NaN or an infinity in its prediction (That is sample 150 of 'nu' in {job.data}.)"
         in result.stderr
     )
 
@@ -152,13 +151,13 @@ def test_other_methods_and_guarantees(job, tmp_path, training, calibration):
     assert picp_json("evaluate", *job.test, *model, "--calibration", stored)["coverage"] > 0.8
 
 
-def test_training_fields_are_refused_for_calibration_from_any_file(job, tmp_path):
+def test_training_samples_are_refused_for_calibration_from_any_file(job, tmp_path):
     np.savez(tmp_path / "copy.npz", x=job.x[39:], y=job.y[39:].double())
     result = picp("calibrate", tmp_path / "copy.npz", "--model", job.model, "--out", tmp_path / "c")
     assert result.exit_code == 1
-    assert "field 0 is one that the model was trained on" in result.stderr
+    assert "sample 0 is one that the model was trained on" in result.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["copy.npz"]
-    with pytest.warns(UserWarning, match="trained on some of these fields"):
+    with pytest.warns(UserWarning, match="trained on some of these samples"):
         picp_json("evaluate", *job.test, "--fields", "30:")
 
 
@@ -214,8 +213,8 @@ def test_a_disk_that_takes_no_more_gives_one_line_and_keeps_the_old_files(job, t
         ("train {data} --x k --y tensor --out {out}", 1, "holds: nu (160, 8, 8) float32 as nxy; tensor"),
         ("train {data} --model {model} --width 3 --out {out}", 1, "--width describes a new FNO"),
         ("train {data} --device cuda:99 --out {out}", 1, "is not available"),
-        ("train {bad} --out {out}", 1, "field 1 of 'y' in {bad} holds NaN"),
-        ("train {bad} --fields 2: --out {out}", 1, "(That is field 3 of 'x' in {bad}.)"),
+        ("train {bad} --out {out}", 1, "sample 1 of 'y' in {bad} holds NaN"),
+        ("train {bad} --fields 2: --out {out}", 1, "(That is sample 3 of 'x' in {bad}.)"),
     ],
 )
 def test_mistakes_end_in_one_line_and_write_nothing(job, tmp_path, arguments, code, message):

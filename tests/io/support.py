@@ -11,6 +11,8 @@ import numpy as np
 import safetensors.torch
 import scipy.io
 import torch
+import xarray
+import zarr
 
 
 def fields(count=7, grid=(6, 5), channels=(2, 1)):
@@ -48,10 +50,35 @@ def tensors(arrays):
     return {name: torch.from_numpy(values) for name, values in arrays.items()}
 
 
+def through_xarray(**options):
+    """With dimensions whose names tell nothing."""
+
+    def write(path, arrays):
+        variables = {
+            name: ([f"{name}_dim_{axis}" for axis in range(v.ndim)], v) for name, v in arrays.items()
+        }
+        save_xarray(path, xarray.Dataset(variables), **options)
+
+    return write
+
+
+def save_xarray(path, dataset, **options):
+    if path.suffix == ".zarr":
+        dataset.to_zarr(path, consolidated=False, **options)
+    else:
+        dataset.to_netcdf(path, **options)
+    return path
+
+
+def plain_zarr(path, arrays):
+    zarr.save_group(path, **arrays)
+
+
 WRITERS = {
     "plain.h5": hdf5,
     "chunked.HDF5": lambda path, arrays: hdf5(path, arrays, chunks=True),
     "gzip.h5": lambda path, arrays: hdf5(path, arrays, compression="gzip", shuffle=True),
+    "four.nc": through_xarray(engine="h5netcdf"),
     "plain.npz": numpy_archive(np.savez),
     "compressed.NPZ": numpy_archive(np.savez_compressed),
     "zip.pt": lambda path, arrays: torch.save(tensors(arrays), path),
@@ -74,7 +101,7 @@ def write(folder, name, **arrays):
 
 
 def assert_holds(data, *expected):
-    """As a batch, field by field, and as a DataLoader asks."""
+    """As a batch, sample by sample, and as a DataLoader asks."""
     expected = [torch.as_tensor(np.ascontiguousarray(values, "f4")) for values in expected]
     order = [len(data) - 1, *range(len(data) - 1)]
     assert len(data) == len(expected[0])

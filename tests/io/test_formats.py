@@ -1,5 +1,6 @@
 import os
 import pickle
+import tracemalloc
 import zipfile
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import picp_fast as pf
-from picp_fast.io import arrays, unpacked
+from picp_fast.io import arrays
 from tests.io.support import WRITERS, Touch, assert_holds, fields, files_of_at_most, hdf5, write
 
 X, Y = fields()
@@ -33,7 +34,7 @@ HABITS = {
 
 @every_format
 @pytest.mark.parametrize("habit", HABITS.values(), ids=HABITS)
-def test_files_as_people_save_them_give_the_same_fields(tmp_path, name, habit):
+def test_files_as_people_save_them_give_the_same_samples(tmp_path, name, habit):
     assert_holds(pf.FieldFiles(write(tmp_path, name, x=habit(X), y=habit(Y))), X, Y)
 
 
@@ -151,8 +152,7 @@ def test_any_order_of_axes_and_any_cut_in_small_tiles(tmp_path_factory, data, na
         cuts.append(slice(start, data.draw(st.integers(start + 1, size)), data.draw(st.integers(1, 2))))
     text = ",".join(f"{axis}={c.start}:{c.stop}:{c.step}" for axis, c in zip("tcxy", cuts[1:], strict=True))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(unpacked, "TILE_BYTES", data.draw(st.sampled_from([8, 100, 1000, 10**6])))
-        patch.setattr(arrays, "WINDOW_BYTES", data.draw(st.sampled_from([8, 100, 10**6])))
+        patch.setattr(arrays, "PIECE_BYTES", data.draw(st.sampled_from([8, 100, 1000, 10**6])))
         files = pf.FieldFiles(path, f"u[{text}]", axes="".join(axes), fields=cuts[0], outputs=False)
         expected = whole[tuple(cuts)]
         assert_holds(files, expected.reshape(len(expected), -1, *expected.shape[3:]))
@@ -162,12 +162,12 @@ def test_any_order_of_axes_and_any_cut_in_small_tiles(tmp_path_factory, data, na
 @pytest.mark.parametrize(
     ("value", "found"), [(np.nan, "NaN"), (-np.inf, "an infinity"), (1e60, "a value too large")]
 )
-def test_a_value_that_is_not_finite_is_named_by_file_and_field(tmp_path, name, value, found):
+def test_a_value_that_is_not_finite_is_named_by_file_and_sample(tmp_path, name, value, found):
     y = Y.astype("f8")
     y[5, 0, 1, 2] = value
     data = pf.FieldFiles(write(tmp_path, name, x=X, y=y), fields="2:")
     assert torch.equal(data[2][1], torch.from_numpy(Y[4]))
-    with pytest.raises(ValueError, match=f"field 5 of 'y' in .*{name} holds {found}"):
+    with pytest.raises(ValueError, match=f"sample 5 of 'y' in .*{name} holds {found}"):
         data[:]
 
 
@@ -180,13 +180,13 @@ def test_a_truncated_file_is_named(tmp_path, name, share):
         pf.FieldFiles(path)[:]
 
 
-def test_the_first_field_that_is_cut_short_is_named_even_after_opening(tmp_path):
+def test_the_first_sample_that_is_cut_short_is_named_even_after_opening(tmp_path):
     np.save(path := tmp_path / "x.npy", X)
     data = pf.FieldFiles(path, outputs=False)
     os.truncate(path, path.stat().st_size - 2 * X[0].nbytes - 1)
-    with pytest.raises(ValueError, match=r"field 4 of .*x.npy is cut short"):
+    with pytest.raises(ValueError, match=r"sample 4 of .*x.npy is cut short"):
         pf.FieldFiles(path, outputs=False)
-    with pytest.raises(ValueError, match=r"field 4 of .*x.npy, which may be truncated"):
+    with pytest.raises(ValueError, match=r"sample 4 of .*x.npy, which may be truncated"):
         data[4]
 
 
@@ -194,18 +194,18 @@ def test_a_damaged_chunk_is_named(tmp_path):
     path = hdf5(tmp_path / "data.h5", {"x": X}, chunks=(1, *X.shape[1:]), compression="gzip")
     with h5py.File(path, "r+") as file:
         file["x"].id.write_direct_chunk((3, 0, 0, 0), b"not gzip")
-    with pytest.raises(ValueError, match=r"field 3 of 'x' in .*data.h5, which may be truncated or damaged"):
+    with pytest.raises(ValueError, match=r"sample 3 of 'x' in .*data.h5, which may be truncated or damaged"):
         pf.FieldFiles(path, outputs=False)[3]
 
 
-def test_a_field_that_cannot_fit_is_refused_from_the_header(tmp_path):
+def test_a_sample_that_cannot_fit_is_refused_from_the_header(tmp_path):
     shape = (2, 1, 40_000, 40_000, 40_000)
     with h5py.File(tmp_path / "x.h5", "w") as file:
         file.create_dataset("x", shape, "f4", chunks=(1, 1, 8, 8, 8))
     with (tmp_path / "x.npy").open("wb") as file:
         np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
     for path in tmp_path.iterdir():
-        with pytest.raises(MemoryError, match=rf"one field of .*{path.name}.* GiB, and this machine has"):
+        with pytest.raises(MemoryError, match=rf"one sample of .*{path.name}.* GiB, and this machine has"):
             pf.FieldFiles(path, outputs=False)
 
 
@@ -237,12 +237,17 @@ def test_forked_workers_and_pickled_copies_read_the_same(tmp_path, name):
 
 
 @every_format
-def test_reading_a_field_costs_no_more_than_the_field(tmp_path, name):
+def test_reading_a_sample_costs_no_more_than_the_sample(tmp_path, name):
     if not (counters := Path("/proc/self/io")).exists():
         pytest.skip("needs Linux's counters")
     x = np.zeros((64, 1, 96, 96), "f4")
     data = pf.FieldFiles(write(tmp_path, name, x=x), outputs=False)
+    data[0]
     before = int(counters.read_text().split()[1])
+    tracemalloc.start()
     data[40]
-    assert x[0].nbytes <= int(counters.read_text().split()[1]) - before < 2 * x[0].nbytes
+    allocated = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert int(counters.read_text().split()[1]) - before < 2 * x[0].nbytes  # mapped pages do not count
+    assert x[0].nbytes <= allocated < 4 * x[0].nbytes
     assert name not in Path("/proc/self/maps").read_text()

@@ -53,7 +53,7 @@ def test_axes_that_leave_no_doubt(tmp_path, x, y, dimensions, shapes):
 def test_ambiguous_axes_are_never_guessed_and_each_offer_works(tmp_path, x, y, offered):
     with pytest.raises(ValueError, match=r"plain.npz are ambiguous") as error:
         pf.FieldFiles(path := zeros(tmp_path, x, y))
-    offers = re.findall(r"--axes (\w+) for (\d+) field\(s\) on the grid (\(.*?\))", str(error.value))
+    offers = re.findall(r"--axes (\w+) for (\d+) sample\(s\) on the grid (\(.*?\))", str(error.value))
     assert [axes for axes, _, _ in offers] == offered
     for axes, count, grid in offers:
         data = pf.FieldFiles(path, axes=axes)
@@ -62,7 +62,7 @@ def test_ambiguous_axes_are_never_guessed_and_each_offer_works(tmp_path, x, y, o
 
 def test_matlabs_fields_last_on_a_rectangular_grid(tmp_path):
     path = write(tmp_path, "five.mat", x=X[:, 0].transpose(1, 2, 0), y=Y[:, 0].transpose(1, 2, 0))
-    with pytest.raises(ValueError, match=r"ambiguous.*--axes xyn for 12 field"):
+    with pytest.raises(ValueError, match=r"ambiguous.*--axes xyn for 12 sample"):
         pf.FieldFiles(path)
     assert_holds(pf.FieldFiles(path, axes="xyn"), X[:, :1], Y)
 
@@ -85,7 +85,7 @@ def test_unknown_keys_list_the_file_and_coordinates_do_not_pass_for_fields(tmp_p
         ({"x": "x[z=0]", "y": "y"}, "cannot cut 'x'.* along z: its axes are ncxy"),
         ({"x": "x[c=2]", "y": "y"}, "2:3 does not lie within the 2 entries along c"),
         ({"x": "x[c=::-1]", "y": "y"}, "expected an index, or a range"),
-        ({"fields": "0:13"}, "0:13 does not lie within the 12 fields"),
+        ({"fields": "0:13"}, "0:13 does not lie within the 12 samples"),
         ({"fields": "5:5"}, "5:5 does not lie within"),
         ({"axes": "nchw"}, "cannot read --axes nchw"),
         ({"axes": "nxy"}, "--axes nxy fits no array"),
@@ -101,9 +101,9 @@ def test_bad_options_are_named(tmp_path, options, message):
 
 def test_counts_that_differ_are_named(tmp_path):
     path = write(tmp_path, "plain.h5", x=X, y=Y[1:])
-    with pytest.raises(ValueError, match=r"same number of fields.*\(12, 2, 6, 5\).*\(11, 1, 6, 5\)"):
+    with pytest.raises(ValueError, match=r"same number of samples.*\(12, 2, 6, 5\).*\(11, 1, 6, 5\)"):
         pf.FieldFiles(path)
-    with pytest.raises(ValueError, match=r"y has 11 field\(s\) and x has 12"):
+    with pytest.raises(ValueError, match=r"y has 11 sample\(s\) and x has 12"):
         pf.FieldFiles(path, axes="ncxy")
 
 
@@ -128,7 +128,7 @@ def test_a_folder_with_an_array_per_file(tmp_path, pattern):
 
     (tmp_path / f"{pattern.format(key='x', index=3)}.npy").unlink()
     (tmp_path / f"{pattern.format(key='y', index=7)}.npy").unlink()
-    with pytest.raises(ValueError, match=r"3.*npy, with 1 field.*would be paired with .*4.*npy"):
+    with pytest.raises(ValueError, match=r"3.*npy, with 1 sample.*would be paired with .*4.*npy"):
         pf.FieldFiles(tmp_path, axes="cxy")
 
 
@@ -140,7 +140,7 @@ def test_a_folder_of_uneven_shards_in_several_formats(tmp_path):
     assert_holds(pf.FieldFiles([tmp_path, tmp_path / "part2-plain.h5"]), X, Y)
     data = pf.FieldFiles(tmp_path, fields="3:-2:2")
     assert_holds(data, X[3:-2:2], Y[3:-2:2])
-    assert data.name_of(2) == f"field 1 of 'x' in {tmp_path / 'part11-five.mat'}"
+    assert data.name_of(2) == f"sample 1 of 'x' in {tmp_path / 'part11-five.mat'}"
 
     hdf5(tmp_path / "part3.h5", {"X": X})
     with pytest.warns(UserWarning, match=r"1 file\(s\) without x, y are left out, such as .*part3.h5"):

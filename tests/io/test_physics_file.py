@@ -65,7 +65,7 @@ def test_the_other_equations(tmp_path, text, expected, shape):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"diffusion"', '"darcy"', "one of 'diffusion', .*got 'darcy'"),
+        ('"diffusion"', '"darcy"', "one of .*'diffusion', .*got 'darcy'"),
         ("source", "sorce", "takes no 'sorce': expected any of coefficient, source"),
         ("= 50", "= 0,5", "line 3"),
         ("= 50", "= true", "expected source to be a number or"),

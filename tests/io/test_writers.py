@@ -4,7 +4,7 @@ import h5py
 import numpy as np
 import pytest
 
-from picp_fast.io import results
+from picp_fast.io import writers
 from tests.io.support import files_of_at_most, read_image
 
 
@@ -17,7 +17,7 @@ def header(indices, uneven=False):
     def lines(grid):
         return [(axis - 1 + 0.1 * (axis + 1) * np.arange(n)) ** (1 + uneven) for axis, n in enumerate(grid)]
 
-    return results.Header(indices, lines, 0.1)
+    return writers.Header(indices, lines, 0.1)
 
 
 @pytest.mark.parametrize(
@@ -25,7 +25,7 @@ def header(indices, uneven=False):
 )
 def test_both_formats_hold_what_was_written(tmp_path, channels, grid, dtype):
     arrays, given = bands(3, channels, grid, dtype), header(range(7, 10))
-    for writer, name in (results.hdf5_writer, "bands.h5"), (results.vtk_writer, "images"):
+    for writer, name in (writers.hdf5_writer, "bands.h5"), (writers.vtk_writer, "images"):
         with writer(tmp_path / name, given) as write:
             for rows in slice(0, 2), slice(2, 3):
                 write(rows.start, {name: values[rows] for name, values in arrays.items()})
@@ -50,7 +50,7 @@ def test_both_formats_hold_what_was_written(tmp_path, channels, grid, dtype):
 def test_uneven_points_make_no_image(tmp_path):
     with (
         pytest.raises(ValueError, match="along x are uneven"),
-        results.vtk_writer(tmp_path, header([0], True)) as write,
+        writers.vtk_writer(tmp_path, header([0], True)) as write,
     ):
         write(0, bands(1, 1, (9, 9)))
     assert not list(tmp_path.iterdir())
@@ -61,7 +61,7 @@ def test_uneven_points_make_no_image(tmp_path):
 def test_a_write_that_fails_is_named_and_leaves_the_old_file(tmp_path, name, batches_that_fit):
     (tmp_path / name).write_text("old")
     writer, path = (
-        (results.hdf5_writer, tmp_path / name) if name == "bands.h5" else (results.vtk_writer, tmp_path)
+        (writers.hdf5_writer, tmp_path / name) if name == "bands.h5" else (writers.vtk_writer, tmp_path)
     )
 
     def write_both():
@@ -80,7 +80,7 @@ def test_a_disk_without_room_for_all_fields_is_refused_at_the_first(tmp_path):
     count = shutil.disk_usage(tmp_path).total // 10**6
     with (
         pytest.raises(OSError, match=r"No space left.*bands\.h5"),
-        results.hdf5_writer(tmp_path / "bands.h5", header(range(count))) as write,
+        writers.hdf5_writer(tmp_path / "bands.h5", header(range(count))) as write,
     ):
         write(0, bands(1, 1, (500, 500)))
     assert not list(tmp_path.iterdir())
