@@ -1,8 +1,8 @@
-"""Reading fields from each format, against the format's own library and a plain read of the file.
+"""Reading samples from each format, against the format's own library and a plain read of the file.
 
-python -m bench.files [--fields 16] [--grid 128 128 128] [-k TEXT]
+python -m bench.files [--samples 16] [--grid 128 128 128] [-k TEXT]
 
-Files are in the page cache. Each reader opens its file, and gives every field as contiguous float32.
+Files are in the page cache. Each reader opens its file, and gives every sample as contiguous float32.
 """
 
 import argparse
@@ -40,8 +40,8 @@ def _open_npy(path: Path) -> Any:
 FORMATS: dict[str, tuple[Callable[[Path, Any], object], Callable[[Path], Any]]] = {
     "plain.h5": (_hdf5, _open_hdf5),
     "chunked.h5": (partial(_hdf5, chunks=True), _open_hdf5),
-    "lzf by field.h5": (lambda p, x: _hdf5(p, x, chunks=(1, *x.shape[1:]), compression="lzf"), _open_hdf5),
-    "lzf across fields.h5": (partial(_hdf5, compression="lzf"), _open_hdf5),
+    "lzf by sample.h5": (lambda p, x: _hdf5(p, x, chunks=(1, *x.shape[1:]), compression="lzf"), _open_hdf5),
+    "lzf across samples.h5": (partial(_hdf5, compression="lzf"), _open_hdf5),
     "plain.npy": (np.save, _open_npy),
     "float64.npy": (lambda p, x: np.save(p, x.astype("f8")), _open_npy),
     "column-major.npy": (lambda p, x: np.save(p, np.asfortranarray(x)), _open_npy),
@@ -80,11 +80,11 @@ def _plain_read(path: Path, size: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--fields", type=int, default=16)
+    parser.add_argument("--samples", type=int, default=16)
     parser.add_argument("--grid", type=int, nargs="+", default=[128] * 3)
     parser.add_argument("-k", default="", help="only the formats whose names hold this")
     options = parser.parse_args()
-    x = np.random.default_rng(0).integers(0, 16, (options.fields, 1, *options.grid), "u1").astype("f4")
+    x = np.random.default_rng(0).integers(0, 16, (options.samples, 1, *options.grid), "u1").astype("f4")
     step, axes = fields_at_once(x[0].size), "ncxyz"[: x.ndim]
     batches = [slice(start, min(start + step, len(x))) for start in range(0, len(x), step)]
     print(f"{x.nbytes / 2**20:.0f} MiB, in ms    picp_fast   library  plain read")

@@ -46,7 +46,7 @@ class Scratch:
             for tile, offset in offsets:
                 pairs = zip(tile, wanted, strict=True)
                 shared = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
-                if all(sizes_of(shared)):
+                if min(sizes_of(shared)) > 0:
                     out[_within(shared, wanted)] = laid_out(tile, mapped, offset)[_within(shared, tile)]
             return out
 

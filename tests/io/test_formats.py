@@ -251,3 +251,9 @@ def test_reading_a_sample_costs_no_more_than_the_sample(tmp_path, name):
     assert int(counters.read_text().split()[1]) - before < 2 * x[0].nbytes  # mapped pages do not count
     assert x[0].nbytes <= allocated < 4 * x[0].nbytes
     assert name not in Path("/proc/self/maps").read_text()
+
+
+def test_tiles_of_several_samples_each(tmp_path, monkeypatch):
+    x, y = fields(20)
+    monkeypatch.setattr(arrays, "PIECE_BYTES", 4 * x[0].nbytes)
+    assert_holds(pf.FieldFiles(write(tmp_path, "compressed.NPZ", x=x, y=y)), x, y)
