@@ -12,7 +12,7 @@ from torch import Tensor
 
 from picp_fast import ops
 from picp_fast.ops import band, dispatch, elementwise, histogram
-from picp_fast.physics import Channel, Diffusion, Elasticity, FiniteDifferences
+from picp_fast.physics import Channel, Diffusion, Elasticity, Equation, FiniteDifferences
 
 TOLERANCE = 1e-5  # on the distance from the reference, relative to its norm
 _TIMING_SECONDS = 0.05
@@ -141,6 +141,7 @@ def _band_sums(prediction: Tensor, y: Tensor) -> Sequence[Tensor]:
 
 _DIFFUSION = Diffusion(coefficient=Channel(0), source=1.0)
 _ELASTICITY = Elasticity(stiffness=Channel(0))
+_EQUATION = Equation("d_dx(exp(k) * d_dx(u)) - u * d_dz(u) + sin(u)", {"k": Channel(0)}, extent=40.0)
 _MLP = [(4, 32, 61, 67), (64, 32), (64,), (32, 64), (32,), (32,)]
 _FIELDS = (8, 1, 40, 41, 42)
 
@@ -164,6 +165,7 @@ CASES = {
     "diffusion residual": Case(lambda k, u: _DIFFUSION(k.exp(), u), [_FIELDS] * 2),
     "diffusion score": Case(lambda k, u, y: _DIFFUSION.score(k.exp(), u, y, 1e-3), [_FIELDS] * 3, False),
     "multigrid cycle": Case(lambda k, u: _DIFFUSION.estimate_error(k.exp(), u), [(4, 1, 64, 64)] * 2, False),
+    "formula": Case(_EQUATION, [_FIELDS] * 2),
     "elasticity residual": Case(
         lambda k, u: _ELASTICITY(k.exp(), u), [(2, 1, 24, 25, 26), (2, 3, 24, 25, 26)]
     ),

@@ -4,6 +4,7 @@ from picp_fast.physics.boundaries import Dirichlet, Neumann, Periodic, Robin
 from picp_fast.physics.differences import FiniteDifferences
 from picp_fast.physics.diffusion import Diffusion
 from picp_fast.physics.elasticity import Elasticity
+from picp_fast.physics.equation import Equation
 from picp_fast.physics.evolution import Burgers, Vorticity
 from picp_fast.physics.fields import Channel
 from picp_fast.physics.protocol import STORABLE, Physics, arguments, equations, storable
@@ -15,6 +16,7 @@ __all__ = [
     "Diffusion",
     "Dirichlet",
     "Elasticity",
+    "Equation",
     "FiniteDifferences",
     "Neumann",
     "Periodic",

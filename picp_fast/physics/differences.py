@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from picp_fast._utils import private
 from picp_fast.ops import banded
 from picp_fast.physics.fields import checked_solution
 from picp_fast.physics.grid import Extent, Layout, checked_extent, checked_layout, lines
@@ -74,12 +75,9 @@ class FiniteDifferences:
         return total
 
 
+@private.assume_constant_result
 def _constant(*arguments: object) -> tuple[Tensor, ...]:
     return tuple(_matrix(*arguments))
-
-
-# All that torch.compiler.assume_constant_result does, without the second that importing the compiler takes.
-_constant._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @lru_cache(maxsize=64)

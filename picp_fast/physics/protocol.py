@@ -1,5 +1,6 @@
 """What the rest of the package asks of an equation, and the registry of the classes that files may name."""
 
+import inspect
 from dataclasses import fields, is_dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -64,4 +65,9 @@ def arguments(value: object) -> dict[str, Any] | None:
 
 def equations() -> dict[str, type]:
     """The storable classes that are equations, by their names in lower case, as physics files give them."""
-    return {name.lower(): kind for name, kind in STORABLE.items() if "__call__" in dir(kind)}
+    return {name.lower(): kind for name, kind in STORABLE.items() if _is_equation(kind)}
+
+
+def _is_equation(kind: type) -> bool:
+    """Whether its instances are called with two arguments, as `(x, u)`."""
+    return "__call__" in dir(kind) and len(inspect.signature(kind.__call__).parameters) == 3
