@@ -1,11 +1,11 @@
 """Steady heat conduction in the unit square or cube, with a few heaters and walls held at zero."""
 
-from functools import partial, reduce
+from functools import partial
 
 import numpy as np
 
 from picp_fast.physics import Channel, Diffusion
-from picp_fast.scenarios.random_fields import smooth
+from picp_fast.scenarios.random_fields import heaters, smooth
 from picp_fast.scenarios.scenario import SOLVER_TOLERANCE, Array, Fields, Randoms, Scenario, stacked
 
 _PHYSICS = Diffusion(coefficient=Channel(0), source=Channel(1), layout="node")
@@ -18,17 +18,7 @@ def _draw(dimensions: int, randoms: Randoms, resolution: int) -> Fields:
 
 def _inputs(random: np.random.Generator, resolution: int, dimensions: int) -> list[Array]:
     conductivity = np.exp(0.5 * smooth(random, resolution, [0.2] * dimensions))
-    return [conductivity, _heaters(random, resolution, dimensions)]
-
-
-def _heaters(random: np.random.Generator, resolution: int, dimensions: int) -> Array:
-    points, source = np.linspace(0, 1, resolution), np.zeros([resolution] * dimensions)
-    for _ in range(random.integers(2, 6)):
-        power, width = random.uniform(0.5, 1.5), random.uniform(0.06, 0.12)
-        distances = (points - random.uniform(0.15, 0.85, (dimensions, 1))) / width
-        bells = np.exp(-(distances**2) / 2) / (width * np.sqrt(2 * np.pi))
-        source += power * reduce(np.multiply.outer, bells)
-    return source
+    return [conductivity, heaters(random, resolution, dimensions)]
 
 
 HEAT_2D, HEAT_3D = (

@@ -1,7 +1,7 @@
-"""Gaussian random fields on the unit square and cube."""
+"""Random fields on the unit square and cube."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 
 import numpy as np
 from scipy import fft
@@ -19,12 +19,39 @@ def smooth(random: np.random.Generator, resolution: int, lengths: Sequence[float
         period = 1 + 6 * length  # no wrap, and no wave left out, changes a covariance by 10⁻⁶
         waves = 2 * np.pi / period * np.arange(int(period / length) + 1)
         power = np.exp(-((waves * length) ** 2) / 2) * np.where(waves > 0, 2, 1)
-        phases, amplitudes = np.outer(np.linspace(0, 1, resolution), waves), np.sqrt(power / power.sum())
-        bases.append(np.hstack([amplitudes * np.cos(phases), amplitudes * np.sin(phases)]))
+        bases.append(_basis(np.outer(np.linspace(0, 1, resolution), waves), power))
+    return _series(random, bases)
+
+
+def periodic(random: np.random.Generator, resolution: int, dimensions: int, length: float) -> Array:
+    """Like `smooth`, but on a torus, at the points i / resolution."""
+    numbers = np.arange(int(1 / length) + 1)
+    power = np.exp(-((2 * np.pi * numbers * length) ** 2) / 2) * np.where(numbers > 0, 2, 1)
+    phases = 2 * np.pi / resolution * np.outer(np.arange(resolution), numbers)
+    return _series(random, [_basis(phases, power)] * dimensions)
+
+
+def _basis(phases: Array, power: Array) -> Array:
+    amplitudes = np.sqrt(power / power.sum())
+    return np.hstack([amplitudes * np.cos(phases), amplitudes * np.sin(phases)])
+
+
+def _series(random: np.random.Generator, bases: Sequence[Array]) -> Array:
     field = random.standard_normal([basis.shape[1] for basis in bases])
     for basis in bases:
         field = np.einsum("k...,ik->...i", field, basis)  # not BLAS, whose threads would fight torch's
     return field
+
+
+def heaters(random: np.random.Generator, resolution: int, dimensions: int) -> Array:
+    """Two to five Gaussian bells at nodes, each with an integral of about 1."""
+    points, source = np.linspace(0, 1, resolution), np.zeros([resolution] * dimensions)
+    for _ in range(random.integers(2, 6)):
+        power, width = random.uniform(0.5, 1.5), random.uniform(0.06, 0.12)
+        distances = (points - random.uniform(0.15, 0.85, (dimensions, 1))) / width
+        bells = np.exp(-(distances**2) / 2) / (width * np.sqrt(2 * np.pi))
+        source += power * reduce(np.multiply.outer, bells)
+    return source
 
 
 def matern(random: np.random.Generator, resolution: int, length: float) -> Array:

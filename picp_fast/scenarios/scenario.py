@@ -11,7 +11,7 @@ from torch import Tensor
 
 from picp_fast._utils.checks import checked_count
 from picp_fast._utils.files import PathLike
-from picp_fast.physics import Burgers, Diffusion, Elasticity, Vorticity
+from picp_fast.physics import Burgers, Diffusion, Elasticity, Equation, Vorticity
 from picp_fast.scenarios.cache import Cache
 
 Array: TypeAlias = NDArray[np.floating]
@@ -25,7 +25,7 @@ _BLOCK_POINTS, _BLOCK_FIELDS = 1 << 17, 32  # a block's solve stays in cache
 @dataclass(frozen=True)
 class Scenario:
     name: str
-    physics: Diffusion | Elasticity | Burgers | Vorticity
+    physics: Diffusion | Elasticity | Burgers | Vorticity | Equation
     dimensions: int
     resolution: int  # points on each axis, by default
     input_names: tuple[str, ...]  # of each channel

@@ -13,6 +13,7 @@ from tests.support import relative_error
 # What `check` gives at the default resolution: rounding, or else the error of the residual's own scheme.
 LEVELS = dict.fromkeys(SCENARIOS, 1e-7)
 LEVELS |= {"taylor-green": 1e-5, "burgers-smooth": 5e-3, "burgers-shock": 0.1, "vorticity": 5e-3}
+LEVELS |= {"reaction-diffusion": 0.03, "shallow-water": 0.03, "kuramoto-sivashinsky": 0.01, "radiation": 3e-3}
 AMPLITUDES, PHASES = np.array([0.9, -0.4, 0.3]), np.array([0.3, 2.0, 4.0])
 
 
