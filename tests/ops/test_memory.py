@@ -23,15 +23,29 @@ def test_memory_is_reused_only_when_every_view_is_gone():
 
 
 def test_changing_sizes_do_not_pile_up():
-    held = [
-        native.pool().lend(size << 20) for size in range(100, 4100, 100)
-    ]  # untouched, so they cost nothing
+    held = [native.pool().lend(size << 20) for size in range(100, 4100, 100)]  # untouched, and so free
     del held
     assert 0 < native.pool().release() <= 2 << 30
     for size in range(1, 1000):
         native.pool().lend(size << 20)
     assert 0 < native.pool().release() <= (1000 + 512) << 20
     assert native.pool().release() == 0
+
+
+def test_a_block_serves_tensors_of_about_its_size():
+    address = memory.empty((10, MIB), LIKE).data_ptr()
+    assert [memory.empty((rows, MIB), LIKE).data_ptr() for rows in (14, 16, 12)] == [address] * 3
+    assert memory.empty((4, MIB), LIKE).data_ptr() != address
+
+
+def test_blocks_that_are_too_large_count_against_the_limit():
+    large = [native.pool().lend(60 << 20) for _ in range(64)]
+    del large
+    small = [native.pool().lend(30 << 20) for _ in range(128)]
+    del small[32:]
+    native.pool().release()
+    del small  # the first that were lent, and so all that took a large block
+    assert 32 * 30 << 20 < native.pool().release() <= (32 * 30 + 512) << 20
 
 
 def test_a_tensor_holds_only_its_own_elements():
