@@ -20,7 +20,7 @@ import torch
 
 import picp_fast as pf
 from bench.timing import timed
-from picp_fast.conformal.reading.batch import fields_at_once
+from picp_fast.conformal.engine.batch import samples_at_once
 
 
 def _hdf5(path: Path, x: Any, **options: Any) -> None:
@@ -85,7 +85,7 @@ def main() -> None:
     parser.add_argument("-k", default="", help="only the formats whose names hold this")
     options = parser.parse_args()
     x = np.random.default_rng(0).integers(0, 16, (options.samples, 1, *options.grid), "u1").astype("f4")
-    step, axes = fields_at_once(x[0].size), "ncxyz"[: x.ndim]
+    step, axes = samples_at_once(x[0].size), "ncxyz"[: x.ndim]
     batches = [slice(start, min(start + step, len(x))) for start in range(0, len(x), step)]
     print(f"{x.nbytes / 2**20:.0f} MiB, in ms    picp_fast   library  plain read")
     for name in (name for name in FORMATS if options.k in name):

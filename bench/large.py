@@ -1,4 +1,4 @@
-"""Time and peak memory on more 3D fields than memory holds: `python -m bench.large --help`. For Linux."""
+"""Time and peak memory on more 3D samples than memory holds: `python -m bench.large --help`. For Linux."""
 
 import math
 import time
@@ -14,7 +14,9 @@ from torch.nn.functional import interpolate
 
 import picp_fast as pf
 from bench import resident
-from picp_fast.conformal.reading.intake import fields_of
+from picp_fast.conformal.binding import observer_of
+from picp_fast.conformal.calibration import scores_of
+from picp_fast.conformal.engine import samples_of
 
 PHYSICS = pf.Diffusion(coefficient=pf.Channel(0), source=1.0)
 
@@ -23,7 +25,7 @@ Size = Annotated[int, typer.Option(help="Points on each of the three axes.")]
 Fno = Annotated[bool, typer.Option(help="Run the width-32 FNO too, and not only a cheap stand-in.")]
 
 
-class Fields(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
+class Samples(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
     """Multiples of one smooth coefficient with their solutions, made as they are read."""
 
     def __init__(self, count: int, size: int) -> None:
@@ -39,7 +41,7 @@ class Fields(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
         return self.k * self.factors[index], self.u / self.factors[index]
 
     def model(self, with_fno: bool) -> Callable[[Tensor], Tensor]:
-        """The solution with a smooth error of a few percent, which differs from field to field."""
+        """The solution with a smooth error of a few percent, which differs from sample to sample."""
         fno = pf.FNO(1, 1, modes=(12, 12, 12)).eval() if with_fno else None
 
         def run(x: Tensor) -> Tensor:
@@ -64,15 +66,15 @@ def measure(name: str, work: Callable[[], object], base: float = 0) -> float:
 
 
 @torch.no_grad()
-def prove(predictor: pf.ConformalPredictor, data: Fields) -> None:
+def prove(predictor: pf.ConformalPredictor, data: Samples) -> None:
     """Counts the scores below q and up to q again, with comparisons alone."""
-    calibration, runner = predictor.calibration, predictor._runner
-    fields = fields_of(data, None, None)
+    calibration = predictor.calibration
+    observer, samples = observer_of(predictor._parts, calibration), samples_of(data, None, None)
     if calibration.tuning_fields:
-        _, fields = fields.split(Fraction(1, 10))
+        _, samples = samples.split(Fraction(1, 10))
     below = through = 0
-    for batch in fields:
-        scores = calibration.scores(runner.observe(batch, None, None)).values
+    for batch in samples:
+        scores = observer.observe(batch, lambda evidence: scores_of(evidence, calibration.scale, False))
         below += int((scores < calibration.q).count_nonzero())
         through += int((scores <= calibration.q).count_nonzero())
     rank = math.ceil(Fraction(9, 10) * (calibration.fields + 1) * data.u.numel())
@@ -83,7 +85,7 @@ def prove(predictor: pf.ConformalPredictor, data: Fields) -> None:
 
 @app.command()
 def calibrate(
-    count: Annotated[int, typer.Argument(help="Of fields.")],
+    count: Annotated[int, typer.Argument(help="Of samples.")],
     size: Size = 128,
     method: str = "auto",
     guarantee: str = "marginal",
@@ -93,15 +95,15 @@ def calibrate(
     checkpoint: Path | None = None,
     check: Annotated[bool, typer.Option(help="Prove the marginal q by a second pass.")] = False,
 ) -> None:
-    """Calibrate under the default memory limit, then evaluate on a few fields."""
-    data = Fields(count, size)
+    """Calibrate under the default memory limit, then evaluate on a few samples."""
+    data = Samples(count, size)
     model, few = data.model(fno), torch.utils.data.Subset(data, range(4))
     predictor = pf.ConformalPredictor(
         model, PHYSICS if physics else None, 0.1, method, guarantee, correct=correct
     )
-    base = measure("the model on 4 fields", lambda: [model(x[None]).sum() for x, _ in few])
+    base = measure("the model on 4 samples", lambda: [model(x[None]).sum() for x, _ in few])
     measure(f"calibrate {count} x {size}³", lambda: predictor.calibrate(data, checkpoint=checkpoint), base)
-    measure("evaluate 4 fields", lambda: predictor.evaluate(few), base)
+    measure("evaluate 4 samples", lambda: predictor.evaluate(few), base)
     print(predictor.summary())
     if check:
         prove(predictor, data)
@@ -109,8 +111,8 @@ def calibrate(
 
 @app.command()
 def predict(size: Size = 256, method: str = "multigrid", correct: bool = True) -> None:
-    """The width-32 FNO on one field, with its band."""
-    data = Fields(7, size)
+    """The width-32 FNO on one sample, with its band."""
+    data = Samples(7, size)
     model, x = data.model(with_fno=True), data[0][0][None]
     predictor = pf.ConformalPredictor(data.model(with_fno=False), PHYSICS, 0.5, method, correct=correct)
     tuning, rest = (torch.utils.data.Subset(data, part) for part in (range(5), range(5, 7)))

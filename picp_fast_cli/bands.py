@@ -1,19 +1,13 @@
 """`picp calibrate` and `picp evaluate`."""
 
 import dataclasses
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-from torch.utils.data import Dataset
-
 import picp_fast as pf
-from picp_fast._utils.hashes import sample_hashes
-from picp_fast.conformal import FieldError
-from picp_fast.conformal.storage import FORMAT
+from picp_fast.conformal.storage import FORMAT, stored_shape
 from picp_fast_cli.job import Job, check_output, checkpoint_beside, rolled_out
 from picp_fast_cli.models import Model, load_model, load_physics
 from picp_fast_cli.options import BandSource, ModelSource, Source
@@ -34,7 +28,7 @@ def calibrate(
     with job.reading(source, model) as data, job.progress("calibrating") as update:
         predictor = pf.ConformalPredictor(rolled_out(model, source, data.steps), equation, **options)
         predictor.calibrate(
-            _Watched(data, model, _refuse),
+            data,
             device=job.device,
             checkpoint=checkpoint_beside(out),
             distributed=job.world_size > 1,
@@ -81,7 +75,7 @@ def evaluate(job: Job, source: Source, model: ModelSource, band: BandSource, bat
         job.progress("evaluating") as update,
     ):
         metrics = predictor.evaluate(
-            _Watched(data, predictor.model, _warn),
+            data,
             alpha=band.alpha,
             batch_size=batch_size,
             device=job.device,
@@ -95,36 +89,3 @@ def evaluate(job: Job, source: Source, model: ModelSource, band: BandSource, bat
     job.report(
         "\n".join(f"{name.replace('_', ' '):<23}{value:.4g}" for name, value in values.items()), values
     )
-
-
-def stored_shape(path: Path) -> list[int]:
-    return FORMAT.read(path)[1]["calibration"]["arguments"]["shape"]
-
-
-def _refuse(index: int) -> None:
-    raise FieldError(index, "is one that the model was trained on, so the bands would be too narrow")
-
-
-def _warn(_: int) -> None:
-    warnings.warn("the model was trained on some of these samples, which flatters it", stacklevel=1)
-
-
-class _Watched(Dataset[tuple[Tensor, ...]]):
-    """The data, with a call for each field that the model was trained on."""
-
-    def __init__(self, data: pf.FieldFiles, model: object, on_seen: Callable[[int], None]) -> None:
-        self.data, self.on_seen = data, on_seen
-        self.seen = set(model.trained_on.tolist() if isinstance(model, pf.Surrogate) else ())
-
-    def __len__(self) -> int:
-        return len(self.data)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, ...]:
-        return self.__getitems__([index])[0]
-
-    def __getitems__(self, indices: Sequence[int]) -> list[tuple[Tensor, ...]]:
-        items = self.data.__getitems__(indices)
-        for index, (_, y) in zip(indices, items, strict=True):
-            if self.seen and int(sample_hashes(y[None])) in self.seen:
-                self.on_seen(index)
-        return items

@@ -97,7 +97,7 @@ def rolled_out(model: Model, source: Source, steps: int) -> Model:
     """The model, or its rollout if the user asked for one. `steps` are those that the data hold."""
     if not (source.trajectory or source.steps):
         return model
-    return Rollout(model, source.steps or steps)
+    return Rollout(model, source.steps or steps, history_of(source, model))
 
 
 def check_output(path: Path, is_same_kind: Callable[[Path], bool]) -> None:

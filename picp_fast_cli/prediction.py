@@ -12,8 +12,8 @@ from torch import Tensor, distributed
 import picp_fast as pf
 from picp_fast._utils.checks import refuse_non_finite
 from picp_fast.conformal import FieldError
-from picp_fast.conformal.modules import inference
-from picp_fast.conformal.reading.batch import fields_at_once
+from picp_fast.conformal.engine.batch import samples_at_once
+from picp_fast.conformal.models import inference
 from picp_fast.io import writers
 from picp_fast.io.arrays import Values
 from picp_fast.physics.grid import positions
@@ -56,7 +56,7 @@ def predict(
         header = writers.Header(data.indices, partial(_positions, data.coordinates, physics), alpha)
         writes = [] if job.rank else _open_writers(stack, header, data.paths, out, vtk)
         update = stack.enter_context(job.progress("predicting", len(data)))
-        step = batch_size or fields_at_once(math.prod(data.shapes[0]))
+        step = batch_size or samples_at_once(math.prod(data.shapes[0]))
         for number, start in enumerate(range(0, len(data), step)):
             owner = number % job.world_size
             box: list[Any] = [None]

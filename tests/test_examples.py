@@ -36,7 +36,7 @@ def test_the_darcy_example_runs_on_files_of_neuraloperators_layout(tmp_path, mon
     torch.save(column_major, tmp_path / "darcy_train_16.pt")
     monkeypatch.setattr(sys, "argv", [str(EXAMPLE), str(tmp_path)])
 
-    with pytest.warns(UserWarning, match="too few fields to tune"):
+    with pytest.warns(UserWarning, match="too few samples to tune"):
         names = runpy.run_path(str(EXAMPLE))
 
     x, y = x[:, None], y[:, None]

@@ -3,7 +3,7 @@
 import builtins
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
@@ -14,6 +14,7 @@ from picp_fast._utils.checks import FieldError
 
 T = TypeVar("T")
 
+_CPU = torch.device("cpu")
 _READY, _BUSY, _FAILED = range(3)
 _POLL_SECONDS = 3.0  # each makes the processes wait for the slowest one's batch
 
@@ -25,16 +26,23 @@ class Group:
     error, wherever they are. A busy one answers now and then, so that no wait reaches the backend's timeout.
     """
 
-    def __init__(self, is_distributed: bool = False) -> None:
+    def __init__(self, is_distributed: bool = False, device: torch.device | str | None = None) -> None:
         if is_distributed and not distributed.is_initialized():
             raise RuntimeError("distributed=True needs a process group: call init_process_group first")
         self.rank = distributed.get_rank() if is_distributed else 0
         self.size = distributed.get_world_size() if is_distributed else 1
-        self.is_distributed, self.device = is_distributed, torch.device("cpu")
-        if is_distributed and "cpu:" not in distributed.get_backend_config():  # NCCL
-            self.device = torch.device("cuda", torch.cuda.current_device())
+        self.is_distributed, self.device = is_distributed, _CPU
+        self.work_on(device)
         self._polled = time.monotonic()
         self._shared_error: BaseException | None = None
+
+    def work_on(self, device: torch.device | str | None) -> None:
+        """NCCL exchanges only through a card, which must be this process's own: the one that it works on."""
+        if self.is_distributed and "cpu:" not in distributed.get_backend_config():
+            card = (
+                None if device is None or torch.device(device).type != "cuda" else torch.device(device).index
+            )
+            self.device = torch.device("cuda", torch.cuda.current_device() if card is None else card)
 
     def __enter__(self) -> Self:
         self._shared_error = None
@@ -59,8 +67,10 @@ class Group:
 
     def gather(self, value: T) -> list[T]:
         """Each process's value, by rank. Tensors in it are on the CPU."""
+        if self.size == 1:
+            return [value]
         self.wait()
-        return self._gather(value) if self.size > 1 else [value]
+        return self._gather(value)
 
     def first(self, value: T) -> T:
         """The value of the lowest rank whose value is not None."""
@@ -87,7 +97,8 @@ class Group:
 
     def _gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size
-        distributed.all_gather_object(values, value)
+        with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
+            distributed.all_gather_object(values, value)
         return values
 
     def _roll_call(self, state: int, error: BaseException | None = None) -> int:
@@ -101,6 +112,9 @@ class Group:
                 self._shared_error = _rebuilt(*next(filter(None, reports)))
                 raise self._shared_error
         return state
+
+
+ALONE = Group()
 
 
 def _report(error: BaseException, rank: int) -> tuple[str, Sequence[Any]]:

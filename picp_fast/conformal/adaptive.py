@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,16 +10,15 @@ import torch
 from torch import Tensor
 
 from picp_fast.conformal.band import Band, Outline
-from picp_fast.conformal.calibration import Scores, quantile
-from picp_fast.conformal.evidence import Evidence
-from picp_fast.conformal.guarantees import Fraction, Marginal, Simultaneous
-from picp_fast.conformal.masks import filled
-from picp_fast.conformal.metrics import field_statistics
-from picp_fast.conformal.predictor import ConformalPredictor, Model
-from picp_fast.conformal.ranks import Rational
-from picp_fast.conformal.reading.batch import as_batch
-from picp_fast.conformal.streaming.table import Columns
-from picp_fast.conformal.streaming.tally import Tally, kept_of
+from picp_fast.conformal.calibration import outline_of
+from picp_fast.conformal.engine.batch import as_batch
+from picp_fast.conformal.engine.quantile import Pool
+from picp_fast.conformal.engine.ranks import Rational
+from picp_fast.conformal.engine.store import Columns
+from picp_fast.conformal.evidence import Evidence, checked_truth
+from picp_fast.conformal.guarantees import Pooling
+from picp_fast.conformal.models import Model
+from picp_fast.conformal.predictor import ConformalPredictor
 
 
 @dataclass(frozen=True)
@@ -29,15 +29,16 @@ class _Issued(Band):
 
 
 class AdaptivePredictor(ConformalPredictor):
-    """Bands whose long-run miss rate is α on any stream, if each band's truth goes to `update` later.
+    """Bands for a stream that drifts: their long-run miss rate is α, if each truth goes to `update` later.
 
     Each truth moves the working level by `rate` · (α - miss), and its scores replace the oldest that q is
     taken from. The other arguments are those of `ConformalPredictor`, with a single α.
     """
 
     _kind = "AdaptivePredictor"
-    _window: Scores  # of the latest fields, in a ring
+    _window: Columns  # the pooled scores of the latest samples, in a ring
     _oldest: int
+    _has_gaps: bool
     _levels: Tensor  # for each channel, or one for all
     _q: Tensor | None  # at those levels, once it has been needed
 
@@ -47,8 +48,11 @@ class AdaptivePredictor(ConformalPredictor):
             raise ValueError(f"rate must be above 0 and at most 1, got {rate!r}")
         if len(self._alphas) > 1:
             raise ValueError(f"an adaptive predictor follows one alpha, got {len(self._alphas)}")
-        if not isinstance(self.guarantee, Marginal | Simultaneous | Fraction):
-            raise ValueError("an adaptive predictor needs the marginal, simultaneous or fraction guarantee")
+        if (pooling := Pooling(self.guarantee)).is_custom or pooling.is_pointwise:
+            raise ValueError(
+                "an adaptive predictor needs the marginal, simultaneous or fraction guarantee, or one that "
+                "pools scores for one q in each channel"
+            )
         self.rate = float(rate)
 
     @property
@@ -62,73 +66,56 @@ class AdaptivePredictor(ConformalPredictor):
             raise TypeError(
                 "update needs a band as this predictor's `predict` returned it, and then its truth"
             )
-        truth, mask = as_batch((band.prediction, y), mask).truth_for(band.prediction)
-        values = band.outline.scores(truth)
-        if isinstance(self.guarantee, Simultaneous | Fraction):
-            misses = self.guarantee.field_scores((~band.covers(truth)).float(), mask).T.double()
-            misses = misses.amax(1, keepdim=True) if isinstance(self.guarantee, Simultaneous) else misses
-        else:
-            points, covered, *_ = field_statistics(band, truth, mask).unbind(2)
-            misses = 1 - covered / points
+        truth, mask = checked_truth(as_batch((band.prediction, y), mask), band.prediction)
+        missed = Pooling(self.guarantee).pool((~band.covers(truth)).float(), mask)["scores"].cpu()
+        misses = missed.nansum(2, dtype=torch.float64) / (missed == missed).sum(2)
+        misses = misses.amax(1, keepdim=True) if len(self._levels) == 1 else misses
+        size = len(self._window["scores"])
+        places = (self._oldest + torch.arange(len(truth), device=truth.device)[-size:]) % size
+        for name, new in self._pooling.pool(band.outline.scores(truth), mask).items():
+            window = self._window[name].to(
+                truth.device, torch.promote_types(self._window[name].dtype, new.dtype)
+            )
+            window = window.clone() if window.is_inference() else window  # which could not be changed
+            self._window[name] = window.index_copy_(0, places, new[-size:].to(window))
+        self._oldest, self._has_gaps = (self._oldest + len(truth)) % size, self._has_gaps or mask is not None
+        self._levels, self._q = self._levels + self.rate * (float(self._alphas[0]) - misses).sum(0), None
 
-        self._replace_oldest(Scores(filled(values, mask, 0), mask))
-        self._levels = self._levels + self.rate * (float(self._alphas[0]) - misses.cpu()).sum(0)
-        self._q = None
-
-    @torch.inference_mode()  # the window may have been made in that mode
-    def _replace_oldest(self, new: Scores) -> None:
-        (values, mask), window = new.condensed(self.guarantee, self.calibration.prescribed), self._window
-        window, size = window.to(values.device), len(window.values)
-        if window.mask is None and mask is not None:
-            window = window._replace(mask=torch.ones_like(window.values, dtype=torch.bool))
-        dtype = torch.promote_types(window.values.dtype, values.dtype)
-        window = window._replace(values=window.values.to(dtype))
-        places = (self._oldest + torch.arange(len(values), device=values.device)[-size:]) % size
-        window.values[places] = values[-size:].to(window.values)
-        if window.mask is not None:
-            window.mask[places] = True if mask is None else mask[-size:]
-        self._window, self._oldest = window, (self._oldest + len(values)) % size
-
-    def _kept(self, scores: Scores, evidence: Evidence, prescribed: Tensor | None) -> Columns:
-        return kept_of(scores.condensed(self.guarantee, prescribed), None, None)
-
-    def _find_q(self, tally: Tally, tuning: Tensor | None) -> Tensor:
-        scores = tally.scores()
-        q = quantile(scores, self.guarantee, self._alphas, tally.prescribed)
-        count = 1 if isinstance(self.guarantee, Simultaneous) else q.shape[1]
-        self._window, self._oldest, self._q = scores, 0, q
-        self._levels = torch.full((count,), float(self._alphas[0]), dtype=torch.float64)
-        return q
+    def _find_q(
+        self, pooling: Pooling, pools: Sequence[Pool], tuning: Tensor | None, state: dict[str, Any]
+    ) -> Tensor:
+        levels = torch.full(
+            (1 if pooling.is_joint else pools[0].shape[0],), float(self._alphas[0]), dtype=torch.float64
+        )
+        window = {name: pool.whole() for name, pool in zip(pooling.names, pools, strict=True)}
+        state |= {"window": window, "levels": levels, "rate": levels.new_tensor(self.rate)}
+        return super()._find_q(pooling, pools, tuning, state)
 
     def _band(self, evidence: Evidence, level: int) -> Band:
-        outline = self.calibration.outline(evidence)
+        outline = outline_of(evidence, self.calibration.scale, self.calibration.between_quantiles)
         outline = outline._replace(scale=outline.scale.clone())  # it may be the user's own σ
-        return _Issued(**vars(outline.band(self._threshold(evidence, level))), outline=outline)
-
-    def _threshold(self, evidence: Evidence, level: int) -> Tensor:
         if self._q is None:
             count = len(self._levels)
-            groups = [slice(None)] if count == 1 else [slice(c, c + 1) for c in range(count)]
-            self._q = torch.cat([*map(self._quantile, groups, self._levels.tolist())], 1)
-        return self._q
+            channels = [slice(None)] if count == 1 else [slice(c, c + 1) for c in range(count)]
+            self._q = torch.cat([*map(self._quantile, channels, self._levels.tolist())], 1)
+        return _Issued(**vars(outline.band(self._q)), outline=outline)
 
     def _quantile(self, channels: slice, level: float) -> Tensor:
         """Infinite at a level of 0 or less, and empty from 1: the long-run promise rests on both."""
         alpha = Rational(min(max(round(level * 10**12), 1), 10**12 - 1), 10**12)
-        scores = self._window.select(slice(None), channels)
+        columns = {name: values[:, channels] for name, values in self._window.items()}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "the quantile is infinite")
-            q = quantile(scores, self.guarantee, [alpha], self.calibration.prescribed)
+            q = self._pooling.of_columns(columns, self._has_gaps, [alpha])
         return q.fill_(-math.inf) if level >= 1 else q
 
     def _state(self) -> dict[str, Any]:
-        by_age = torch.arange(len(self._window.values)).roll(-self._oldest)
-        return self._window.select(by_age).state() | {
-            "levels": self._levels,
-            "rate": self._levels.new_tensor(self.rate),
-        }
+        window = {name: values.roll(-self._oldest, 0) for name, values in self._window.items()}
+        return {"window": window, "levels": self._levels, "rate": self._levels.new_tensor(self.rate)}
 
     def _restore(self, state: dict[str, Any]) -> None:
-        scores, self._levels = Scores(state["scores"], state.get("mask")), state["levels"]
-        self._window, self._oldest = scores.condensed(self.guarantee, self.calibration.prescribed), 0
-        self.rate, self._q = state["rate"].item(), None
+        super()._restore(state)
+        # Before version 3, files held the scores as they were before pooling.
+        self._window = state.get("window") or self._pooling.pool(state["scores"], state.get("mask"))
+        self._oldest, self._has_gaps = 0, any(values.isnan().any() for values in self._window.values())
+        self._levels, self.rate, self._q = state["levels"], state["rate"].item(), None

@@ -1,20 +1,18 @@
-"""What is known about a batch of predictions without their truth. Every scale is made from it."""
+"""What is known about a batch of predictions. Every scale is made from it."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from picp_fast._utils.checks import refuse_non_finite, refuse_samples
-from picp_fast.conformal.arithmetic import absolute, field_mean, output_like, per_channel
-from picp_fast.conformal.masks import checked_mask
-
-Physics = Callable[[Tensor, Tensor], Tensor]
-"""(x, u) -> residual. It may also have `estimate_error(x, u)`, `prescribed(x, u)` and `score(...)`."""
+from picp_fast.conformal.engine.arithmetic import absolute, grid_mean, output_like, per_channel
+from picp_fast.conformal.engine.batch import Batch
+from picp_fast.conformal.engine.masks import checked_mask, filled, refuse_empty_masks
+from picp_fast.physics import Physics
 
 Sigma = Callable[[Tensor, Tensor], Tensor]
 """(x, prediction) -> the expected size of the error, up to a factor."""
@@ -22,15 +20,18 @@ Sigma = Callable[[Tensor, Tensor], Tensor]
 Solve = Callable[[Tensor, Tensor], Tensor]
 """(x, residual) -> about A⁻¹ residual, which estimates truth - prediction."""
 
-_SIGMA_FLOOR = 1e-3  # of its mean over the field
+_SIGMA_FLOOR = 1e-3  # of its mean over the sample
 
 
 @dataclass(frozen=True)
 class Sources:
+    """What evidence is computed with."""
+
     physics: Physics | None = None
     sigma: Sigma | None = None
     solve: Solve | None = None
     cycles: int | None = None
+    beta: tuple[float, ...] | None = None  # the centre is prediction + β ê
 
     @property
     def estimates_error(self) -> bool:
@@ -41,21 +42,30 @@ class Sources:
 
 @dataclass
 class Evidence:
-    """Each part is computed when it is first read. All are (fields, channels or 1, *grid)."""
+    """A batch of predictions, and what follows from them: what a method's scale is a function of.
+
+    `residual`, `estimate`, `sigma` and `center` are computed when they are first read, and are
+    (samples, channels or 1, *grid). `truth`, `mask` and `error` are there only for samples whose y is known,
+    so a scale cannot use them.
+    """
 
     x: Tensor
-    prediction: Tensor
-    indices: Sequence[int]  # the fields' places in the user's data, for error messages
+    indices: Sequence[int]  # the samples' places in the user's data
     sources: Sources
+    prediction: Tensor
     spread: Tensor | None = None  # a σ that came with the prediction
-    quantiles: tuple[Tensor, Tensor] | None = None  # the lower and the upper one, from a quantile model
+    low: Tensor | None = None  # the lower and the upper quantile, from a model that predicts them
+    high: Tensor | None = None
+    truth: Tensor | None = None  # equal to the prediction outside the mask
+    mask: Tensor | None = None
 
     @property
     def has_sigma(self) -> bool:
-        return not (self.sources.sigma is None and self.spread is None and self.quantiles is None)
+        return not (self.sources.sigma is None and self.spread is None and self.low is None)
 
     @cached_property
     def residual(self) -> Tensor:
+        """R: by how much the prediction violates the equation."""
         if self.sources.physics is None:
             raise ValueError("a residual needs physics=, a callable (x, u) -> residual")
         return self._checked(self.sources.physics(self.x, self.prediction), "physics", "residual")
@@ -77,28 +87,39 @@ class Evidence:
 
     @cached_property
     def mean_estimate(self) -> Tensor:
-        return field_mean(self.estimate_size)
+        return grid_mean(self.estimate_size)
 
     @cached_property
     def sigma(self) -> Tensor:
-        """σ, with a positive floor that depends on this field alone."""
+        """σ, with a positive floor that depends on this sample alone."""
         if self.sources.sigma is not None:
             sigma: object = self.sources.sigma(self.x, self.prediction)
-        elif self.quantiles is not None:
-            sigma = (self.quantiles[1] - self.quantiles[0]).abs_()
+        elif self.low is not None and self.high is not None:
+            sigma = (self.high - self.low).abs_()
         elif (sigma := self.spread) is None:
             raise ValueError("σ needs a model that is a pf.Ensemble or a pf.MCDropout, or a `sigma`")
         sigma = self._shaped(sigma, "sigma")
         if not sigma.numel():
             return sigma
         least = torch.finfo(sigma.dtype).tiny ** 0.5  # so that scores stay finite where a whole σ is zero
-        floors, lowest = (_SIGMA_FLOOR * field_mean(sigma)).clamp_min_(least), float(sigma.min())
+        floors, lowest = (_SIGMA_FLOOR * grid_mean(sigma)).clamp_min_(least), float(sigma.min())
         if float(floors.max()) <= lowest < math.inf:  # a NaN or an infinity fails it
             return sigma
         refuse_non_finite(sigma, self.indices, "σ")
         if lowest < 0:
             refuse_samples(sigma < 0, self.indices, "has a negative σ")
         return torch.maximum(sigma, floors, out=output_like(sigma))
+
+    @cached_property
+    def center(self) -> Tensor:
+        """The middle of the band: the prediction, moved by the estimate if `correct=True`."""
+        return self.corrected(self.prediction)
+
+    @cached_property
+    def error(self) -> Tensor:
+        """truth - center, and zero outside the mask."""
+        assert self.truth is not None, "the error of a new sample is not known"
+        return filled((self.truth - self.center).to(self.center.dtype), self.mask, 0)
 
     @property
     def prescribed(self) -> Tensor | None:
@@ -109,12 +130,17 @@ class Evidence:
         points = checked_mask(physics.prescribed(self.x, self.prediction), (1, *self.prediction.shape[2:]))[0]
         return points if points.any() else None
 
+    def corrected(self, values: Tensor) -> Tensor:
+        if (beta := self.sources.beta) is None:
+            return values
+        return torch.addcmul(values, self.estimate, per_channel(beta, values), out=output_like(values))
+
     def _checked(self, values: object, source: str, name: str) -> Tensor:
         return refuse_non_finite(self._shaped(values, source), self.indices, name)
 
     def _shaped(self, values: object, source: str) -> Tensor:
-        fields, _, *grid = shape = self.prediction.shape
-        if not isinstance(values, Tensor) or values.shape not in (shape, (fields, 1, *grid)):
+        samples, _, *grid = shape = self.prediction.shape
+        if not isinstance(values, Tensor) or values.shape not in (shape, (samples, 1, *grid)):
             found = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
             raise ValueError(
                 f"{source} must return a tensor of the prediction's shape {tuple(shape)}, "
@@ -123,14 +149,18 @@ class Evidence:
         return values.to(self.prediction)
 
 
-class Observed(NamedTuple):
-    evidence: Evidence
-    truth: Tensor  # equal to the prediction outside the mask
-    mask: Tensor | None
-
-
-def centered(values: Tensor, evidence: Evidence, beta: Sequence[float] | None) -> Tensor:
-    """values + β ê."""
-    if beta is None:
-        return values
-    return torch.addcmul(values, evidence.estimate, per_channel(beta, values), out=output_like(values))
+def checked_truth(batch: Batch, prediction: Tensor) -> tuple[Tensor, Tensor | None]:
+    """y and the mask, on the prediction's device. Outside the mask, y may hold anything."""
+    if prediction.shape != batch.y.shape:
+        raise ValueError(
+            f"y must have the prediction's shape {tuple(prediction.shape)}, got {tuple(batch.y.shape)}"
+        )
+    truth, mask = (
+        batch.y.detach().to(prediction.device, torch.promote_types(batch.y.dtype, prediction.dtype)),
+        None,
+    )
+    if batch.mask is not None:
+        mask = batch.mask.to(prediction.device, copy=True)  # it is kept, and a loader may refill it
+        refuse_empty_masks(mask, batch.indices)
+        truth = filled(truth, mask, prediction)
+    return refuse_non_finite(truth, batch.indices, "y"), mask

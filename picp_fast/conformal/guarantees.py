@@ -1,115 +1,92 @@
-"""What a band promises. Ranks count fields, since the points of one field are not exchangeable."""
+"""What a band promises. Ranks count samples, since the points of one sample are not exchangeable."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from picp_fast._utils.checks import refuse_samples
-from picp_fast._utils.group import Group
-from picp_fast.conformal.masks import checked_mask, count_points, filled, refuse_empty_masks
-from picp_fast.conformal.ranks import (
-    Rational,
-    exact,
-    exact_alphas,
-    has_levels,
-    select_among_present,
-    select_quantile,
-)
-from picp_fast.conformal.streaming.counting import Census, Pool, Target, pooled_quantile, refuse_weightless
+from picp_fast.conformal.engine.arithmetic import flat
+from picp_fast.conformal.engine.masks import filled
+from picp_fast.conformal.engine.quantile import Pool, quantile
+from picp_fast.conformal.engine.ranks import Rational, exact
+from picp_fast.conformal.engine.store import Columns
 from picp_fast.ops import kth_value
-from picp_fast.ops.dispatch import capturing
-
-Join = Callable[[Tensor], Tensor]  # (channels, fields) -> (1, fields)
+from picp_fast.physics import storable
 
 
-@runtime_checkable
 class Guarantee(Protocol):
-    def quantile(
-        self, scores: Tensor, alphas: Sequence[Rational], tuning: Tensor | None, mask: Tensor | None
-    ) -> Tensor:
-        """Scores (fields, channels, *grid) -> q (levels, channels), or (levels, channels, *grid).
+    """What a band promises, told by which of a sample's scores must stay under q.
 
-        Only the scores in `mask` count. It has their shape, and some point of each channel of each field.
-        Anything fitted may depend only on `tuning`, the scores of other fields. A NaN score must give a NaN.
+    A score is the least q at which the band would cover a point. The library finds the q that a new sample's
+    pooled scores stay under, on average, with probability 1 - α. This one covers the mean score:
+
+        class MeanScore:
+            def pool(self, scores, mask):
+                return scores.flatten(2).nanmean(2, keepdim=True)
+
+    It may also have:
+
+    - `is_joint = True`: the promise is for all channels together. `pool` then gives one score for each.
+    - `regions(prescribed)`: bool tensors of the grid's shape, or None for all of it, that are each pooled
+      alone. A point gets the largest q among its regions.
+    - `gamma`: the share of a sample that must be covered. Near 1, tuning looks for the extreme points.
+    - `quantile(scores, alphas, tuning, mask)`, in place of `pool`, for a q that is no quantile. It gets all
+      calibration and tuning scores in memory, zero outside the mask, and returns (levels, channels, ...).
+    """
+
+    def pool(self, scores: Tensor, mask: Tensor | None) -> Tensor:
+        """(samples, channels, *grid) -> (samples, channels, pooled scores), for one q in each channel, or
+        (samples, channels, *grid, pooled scores), for one at each point.
+
+        Outside the `mask`, if there is one, scores are NaN, and a NaN in the result does not count. Tuning
+        passes some of the points, as a grid of one axis. No sample's result may depend on another sample.
         """
 
 
+@storable
 @dataclass(frozen=True)
 class Marginal:
-    """The expected covered fraction of a new field is at least 1 - α, in each channel."""
+    """The default guarantee: in each channel, the band covers 1 - α of a new sample's points, on average."""
 
-    def quantile(
-        self, scores: Tensor, alphas: Sequence[Rational], tuning: Tensor | None, mask: Tensor | None
-    ) -> Tensor:
-        if mask is None:
-            pooled = scores.transpose(0, 1).flatten(1)
-            return select_quantile(pooled, alphas, dim=1, points=math.prod(scores.shape[2:]))
-        block = filled(scores.detach(), mask, math.inf).reshape(*scores.shape[:2], -1)
-        largest = block.amax((0, 2))
-        like = largest.to(torch.promote_types(scores.dtype, torch.float32))
-        pool = Pool(lambda: [block], [Census(len(scores), count_points(mask).cpu(), None)], like, Group())
-        q = refuse_weightless(pooled_quantile(pool, Target(alphas))).to(scores.dtype)
-        if scores.requires_grad:  # the same values, taken from the scores
-            rows = _by_channel(scores.where(mask, -math.inf)).flatten(1)
-            q = rows.where(rows <= q[..., None], -math.inf).amax(2).where(q.isfinite(), q)
-        return q.masked_fill(largest.isnan(), math.nan)
+    def pool(self, scores: Tensor, mask: Tensor | None) -> Tensor:
+        return flat(scores)
+
+    def regions(self, prescribed: Tensor) -> Sequence[Tensor | None]:
+        """Prescribed points on a boundary are easy, and would hide a shortfall in the interior."""
+        return ~prescribed, prescribed
 
 
+@storable
 @dataclass(frozen=True)
 class Pointwise:
-    """Each fixed point of each channel is covered with probability at least 1 - α."""
+    """Each fixed point of each channel is covered with probability 1 - α. Each has its own q."""
 
-    def quantile(
-        self, scores: Tensor, alphas: Sequence[Rational], tuning: Tensor | None, mask: Tensor | None
-    ) -> Tensor:
-        if mask is not None:
-            return select_among_present(scores, mask, alphas)
-        return select_quantile(scores.transpose(0, 1), alphas, dim=1)
+    def pool(self, scores: Tensor, mask: Tensor | None) -> Tensor:
+        return scores[..., None]
 
 
+@storable
 @dataclass(frozen=True)
 class Simultaneous:
-    """The whole field, all channels together, is covered with probability at least 1 - α."""
+    """All of a new sample, in all its channels, is covered with probability 1 - α."""
 
-    def field_scores(self, scores: Tensor, mask: Tensor | None) -> Tensor:
-        """(channels, fields): the least q that would cover each."""
-        return _by_channel(filled(scores, mask, -math.inf)).amax(2)
+    is_joint = True
+    gamma = 1
 
-    def quantile(
-        self, scores: Tensor, alphas: Sequence[Rational], tuning: Tensor | None, mask: Tensor | None
-    ) -> Tensor:
-        maxima = self.field_scores(scores, mask)
-
-        def select(join: Join | None, alphas: Sequence[Rational]) -> Tensor:
-            return select_quantile(maxima if join is None else join(maxima), alphas, dim=1)
-
-        return self.joined(select, len(maxima), alphas, tuning).to(scores.dtype)
-
-    def joined(
-        self,
-        select: Callable[[Join | None, Sequence[Rational]], Tensor],
-        channels: int,
-        alphas: Sequence[Rational],
-        tuning: Tensor | None,
-    ) -> Tensor:
-        """(levels, channels), where `select` gives the quantiles of the fields' maxima, or of their join."""
-        if tuning is None or channels == 1:
-            return select(None, [alpha / channels for alpha in alphas])
-        sizes = _by_channel(tuning).amax(2).double().mean(1)
-        sizes = torch.where((sizes > 0) & sizes.isfinite(), sizes, 1.0)
-        q = select(lambda maxima: (maxima / sizes[:, None]).amax(0, keepdim=True), alphas) * sizes
-        return q + q.abs() * 2 * math.ulp(1.0)  # (s / size) * size can round below s
+    def pool(self, scores: Tensor, mask: Tensor | None) -> Tensor:
+        return flat(filled(scores, mask, -math.inf)).amax(2, keepdim=True)
 
 
+@storable
 @dataclass(frozen=True)
 class Fraction:
-    """In each channel, at least `gamma` of the field is covered with probability at least 1 - α."""
+    """A guarantee: with probability 1 - α, the band covers at least `gamma` of a new sample's points.
+
+    It holds for each channel on its own. Pass it as `guarantee=pf.Fraction(0.95)`.
+    """
 
     gamma: float
 
@@ -118,31 +95,26 @@ class Fraction:
             raise ValueError(f"gamma must be above 0 and at most 1, got {self.gamma!r}")
         object.__setattr__(self, "gamma", float(exact(self.gamma, "gamma")))
 
-    def field_scores(self, scores: Tensor, mask: Tensor | None) -> Tensor:
-        """(channels, fields): the least q that would cover enough of each, or NaN if its mask is empty."""
-        gamma, rows = exact(self.gamma, "gamma"), _by_channel(scores)
+    @property
+    def name(self) -> str:
+        return f"fraction of {self.gamma:g}"
+
+    def pool(self, scores: Tensor, mask: Tensor | None) -> Tensor:
+        gamma, rows = exact(self.gamma, "gamma"), flat(filled(scores, mask, math.inf))
         if mask is None:
-            return kth_value(rows, math.ceil(gamma * rows.shape[2]), dim=2)
-        rows, sizes = _by_channel(filled(scores, mask, math.inf)), count_points(mask).T
+            return kth_value(rows, math.ceil(gamma * rows.shape[2]), dim=2)[..., None]
+        sizes = flat(mask).count_nonzero(2)
         result = rows.new_full(sizes.shape, math.nan)
         for size in filter(None, sizes.unique().tolist()):
             alike = sizes == size
             chosen = rows.flatten(0, 1) if alike.all() else rows[alike]
             result[alike] = kth_value(chosen, math.ceil(gamma * size), dim=1)
-        return result
+        return result[..., None]
 
-    def quantile(
-        self, scores: Tensor, alphas: Sequence[Rational], tuning: Tensor | None, mask: Tensor | None
-    ) -> Tensor:
-        return select_quantile(self.field_scores(scores, mask), alphas, dim=1)
+    def regions(self, prescribed: Tensor) -> Sequence[Tensor | None]:
+        """As for `Marginal`, and the whole too: two parts may fall short on different samples."""
+        return ~prescribed, prescribed, None
 
-
-def _by_channel(scores: Tensor) -> Tensor:
-    """(channels, fields, points), which is how the predictor lays scores out in memory."""
-    return scores.transpose(0, 1).reshape(scores.shape[1], len(scores), -1)
-
-
-BUILT_IN = Marginal, Pointwise, Simultaneous, Fraction  # a subclass may do anything, and is not one of them
 
 _NAMED: dict[str, Guarantee] = {
     "marginal": Marginal(),
@@ -154,63 +126,101 @@ _NAMED: dict[str, Guarantee] = {
 def as_guarantee(guarantee: str | Guarantee) -> Guarantee:
     if isinstance(guarantee, str) and guarantee in _NAMED:
         return _NAMED[guarantee]
-    # A check against the protocol takes longer than a small quantile.
-    if isinstance(guarantee, type) or not hasattr(guarantee, "quantile"):
+    if isinstance(guarantee, type | str) or not (
+        hasattr(guarantee, "pool") or hasattr(guarantee, "quantile")
+    ):
         raise ValueError(
             f"unknown guarantee {guarantee!r}: expected {', '.join(map(repr, _NAMED))}, "
-            "pf.Fraction(gamma), or an object with a `quantile` method"
+            "pf.Fraction(gamma), or an object with a `pool` method"
         )
     return guarantee
 
 
-def conformal_quantile(
-    scores: Tensor | Sequence[Tensor],
-    alpha: float | Sequence[float],
-    guarantee: str | Guarantee = "marginal",
-    *,
-    mask: Tensor | None = None,
-) -> Tensor:
-    """The threshold q that a new field's scores stay at or under, in the sense of `guarantee`.
+class Pooling:
+    """A guarantee at work: from scores to a column for each of its regions, and from those to q.
 
-    `scores` is (fields, *points), or a list of fields, whose grids may differ. Only the points in `mask`
-    count, and each field weighs the same. The result is a scalar, or has the shape of one field for
-    "pointwise"; a sequence of `alpha` adds a leading axis. Too few fields give infinity and a warning.
+    A joint promise takes the highest of the channels' scores, each over its typical `size`. Without sizes,
+    each of C channels gets α/C.
     """
-    alphas, guarantee = exact_alphas(alpha), as_guarantee(guarantee)
-    scores, mask = checked_scores(scores, guarantee, mask)
-    if mask is not None:
-        refuse_empty_masks(mask, range(len(scores)))
-    q = guarantee.quantile(scores, alphas, None, mask)[:, 0]
-    # Selection passes a NaN on, so clean scores are read only once. A CUDA graph gets the NaN.
-    if not capturing(q) and math.isnan(q.detach() if q.numel() == 1 else q.detach().max()):
-        refuse_samples(scores.isnan(), range(len(scores)), "has a NaN score")
-    return q if has_levels(alpha) else q[0]
+
+    def __init__(
+        self,
+        guarantee: Any,
+        prescribed: Tensor | None = None,
+        sizes: Sequence[float] | None = None,
+        joins: bool = True,
+    ) -> None:
+        self.guarantee, self.sizes, self.is_custom = guarantee, sizes, hasattr(guarantee, "quantile")
+        self.is_joint = joins and not self.is_custom and getattr(guarantee, "is_joint", False)
+        has_regions = prescribed is not None and hasattr(guarantee, "regions") and not prescribed.all()
+        self.regions: Sequence[Tensor | None] = guarantee.regions(prescribed) if has_regions else [None]
+        self.names = ["scores", *(f"scores {number}" for number in range(1, len(self.regions)))]
+        self._points = [
+            None if region is None else region.flatten().nonzero()[:, 0] for region in self.regions
+        ]
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether q differs from point to point, which ties it to one grid."""
+        return not self.is_custom and self.guarantee.pool(torch.ones(1, 1, 2), None).ndim > 3
+
+    def refuse_custom(self, what: str) -> None:
+        if self.is_custom:
+            raise ValueError(f"{what} need a guarantee with `pool`, and no `quantile` of its own")
+
+    def pool(self, scores: Tensor, mask: Tensor | None) -> Columns:
+        scores, columns = filled(scores, mask, math.nan), {}
+        for name, points in zip(self.names, self._points, strict=True):
+            own, own_mask = _at(scores, points), None if mask is None else _at(mask, points)
+            columns[name] = own if self.is_custom else self._joined(self.guarantee.pool(own, own_mask))
+        return columns
+
+    def levels(self, alphas: Sequence[Rational], channels: int) -> Sequence[Rational]:
+        return [alpha / channels for alpha in alphas] if self.is_joint and self.sizes is None else alphas
+
+    def quantile(
+        self,
+        pools: Sequence[Pool],
+        alphas: Sequence[Rational],
+        new_weight: float = 1.0,
+        tuning: Tensor | None = None,
+    ) -> Tensor:
+        """(levels, channels), or (levels, channels, *grid)."""
+        if self.is_custom:
+            wholes = [(scores := pool.whole(), ~scores.isnan() if pool.has_gaps else None) for pool in pools]
+            found = [self.guarantee.quantile(filled(s, mask, 0), alphas, tuning, mask) for s, mask in wholes]
+        else:
+            found = [quantile(pool, self.levels(alphas, pool.shape[0]), new_weight) for pool in pools]
+        return self.widest(found) if pools[0].has_gaps or len(found) > 1 else found[0]
+
+    def of_columns(self, columns: Columns, has_gaps: bool, alphas: Sequence[Rational]) -> Tensor:
+        return self.quantile([Pool.of(columns[name], has_gaps) for name in self.names], alphas)
+
+    def of_scores(self, scores: Tensor, mask: Tensor | None, alphas: Sequence[Rational]) -> Tensor:
+        return self.of_columns(self.pool(scores, mask), mask is not None, alphas)
+
+    def widest(self, quantiles: Sequence[Tensor]) -> Tensor:
+        """At each point, the largest q among its regions. A NaN is a q that no sample speaks for."""
+        seen = [q for q in quantiles if not q.isnan().all()] or quantiles
+        seen = [q.nan_to_num(math.inf, math.inf, -math.inf) for q in seen]
+        if len(seen) == 1 or len(seen) < len(quantiles):  # masks hide a region, so the others are the whole
+            return seen[-1]
+        grid = next(region.shape for region in self.regions if region is not None)
+        spread = [q.view(*q.shape, *[1] * len(grid)).expand(*q.shape, *grid) for q in seen]
+        pairs = zip(spread, self.regions, strict=True)
+        return torch.stack([q if r is None else q.where(r.to(q.device), -math.inf) for q, r in pairs]).amax(0)
+
+    def _joined(self, pooled: Tensor) -> Tensor:
+        if not self.is_joint or self.sizes is None:
+            return pooled
+        sizes = torch.tensor(self.sizes, dtype=torch.float64)[:, None]
+        joint = (pooled.cpu() / sizes).amax(1, keepdim=True) * sizes
+        return (joint + joint.abs() * 2 * math.ulp(1.0)).to(
+            pooled.dtype
+        )  # (s / size) · size can round below s
 
 
-def checked_scores(
-    scores: Tensor | Sequence[Tensor], guarantee: Guarantee, mask: Tensor | None
-) -> tuple[Tensor, Tensor | None]:
-    """A user's scores and mask as (fields, 1, *points), with zeros outside the mask."""
-    if isinstance(scores, list | tuple) and len({np.shape(field) for field in scores}) > 1:
-        if mask is not None or isinstance(guarantee, Pointwise):
-            raise ValueError("a mask and the pointwise guarantee need all fields on one grid")
-        fields = [_as_tensor(field).flatten() for field in scores]
-        scores = pad_sequence(fields, batch_first=True)
-        mask = pad_sequence([torch.ones_like(field, dtype=torch.bool) for field in fields], batch_first=True)
-    scores = _as_tensor(scores)
-    if scores.ndim == 0 or scores.numel() == 0:
-        raise ValueError(f"scores must be (fields, *points) and not empty, got shape {tuple(scores.shape)}")
-    if mask is None:
-        return scores[:, None], None
-    mask = checked_mask(mask, scores.shape).to(scores.device)
-    return filled(scores, mask, 0)[:, None], mask[:, None]
-
-
-def _as_tensor(scores: object) -> Tensor:
-    if isinstance(scores, list | tuple) and scores and isinstance(scores[0], Tensor):
-        scores = torch.stack(scores)
-    if not isinstance(scores, Tensor):
-        scores = torch.from_numpy(np.array(scores))
-    if scores.is_complex():
-        raise TypeError(f"scores must be real numbers, got {scores.dtype}")
-    return scores if scores.is_floating_point() else scores.double()  # q may be ∞
+def _at(values: Tensor, points: Tensor | None) -> Tensor:
+    if points is None:
+        return values
+    return flat(values).gather(2, points.to(values.device).expand(*values.shape[:2], -1))

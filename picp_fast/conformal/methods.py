@@ -3,69 +3,99 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from picp_fast._utils.checks import checked_count
-from picp_fast.conformal.evidence import Evidence, Sigma, Solve
-from picp_fast.conformal.fitting.search import RATIOS, narrowest_blend, widths_by_ratio
-from picp_fast.conformal.fitting.tuning import Tuning
-from picp_fast.conformal.scales import UNIT, Blend, Scale, is_physical, term
-from picp_fast.conformal.uncertainty import Sampler
+from picp_fast.conformal.engine.store import Columns
+from picp_fast.conformal.evidence import Evidence, Sigma, Solve, Sources
+from picp_fast.conformal.models import dropout_layers, modules_of
+from picp_fast.conformal.scales import FACTORS, UNIT, Blend, Scale, is_physical
+from picp_fast.conformal.search import RATIOS, narrowest_blend, widths_by_ratio
+from picp_fast.conformal.sketch import Sketch
+from picp_fast.conformal.tuning import Tuning
+from picp_fast.conformal.uncertainty import MCDropout, Sampler
+from picp_fast.physics import Physics, storable
+
+_TERMS = (
+    *("constant", "map", "sigma", "residual", "residual * sigma"),
+    *("mean estimate", "map * mean estimate", "estimate"),
+)
 
 
-@runtime_checkable
 class Method(Protocol):
-    """It may also have `sigma`, `solve` and `cycles`, from which the evidence is then computed."""
+    """What shapes a band: it gives the scale, a function from `Evidence` to a positive tensor.
+
+    The band is centre ± q · scale. No sample's scale may depend on the others in its batch. A fitted scale
+    can be saved if it is an instance of a `storable` class. A method may also have:
+
+    - `needs`: which of "sigma", "residual" and "estimate" it reads, so that a missing one is reported early.
+    - `sigma`, `solve` and `cycles`, as `Auto` has, with which the evidence is then computed.
+    - `between_quantiles = True`: the band lies around a quantile model's interval, as in `CQR`.
+    """
 
     @property
     def tunes(self) -> bool:
-        """Whether fields should be set apart for `fit`."""
+        """Whether samples should be set apart for `fit`."""
 
     def fit(self, tuning: Tuning | None) -> Scale:
-        """The scale. `tuning` is None if no fields were given or could be spared."""
+        """The scale. `tuning` is None if no samples were given or could be spared."""
 
 
+@storable
 @dataclass(frozen=True)
 class Standard:
-    """The same width everywhere."""
+    """Plain split conformal prediction: the same width at every point of a channel."""
 
-    tunes = False
+    name, tunes = "standard", False
 
     def fit(self, tuning: Tuning | None) -> Scale:
         return UNIT
 
 
+@storable
 @dataclass(frozen=True)
 class CQR(Standard):
-    """[lower - q, upper + q], for a model that returns the channels of `lower`, the median and `upper`."""
+    """Conformalized quantile regression: the band is [lower - q, upper + q].
+
+    The model returns three times the channels of y: its lower quantiles, medians and upper quantiles.
+    `pf.train(..., quantiles=(0.05, 0.5, 0.95))` gives such a model.
+    """
+
+    name, between_quantiles = "cqr", True
 
 
+@storable
 @dataclass(frozen=True)
 class Normalized:
-    """The scale is σ: a function `(x, prediction)`, an `Ensemble`, an `MCDropout`, or else the model's."""
+    """A band whose width follows σ, your guess at the size of the error.
+
+    `sigma` is a function `(x, prediction) -> σ`, an `Ensemble` or an `MCDropout`. By default it is the
+    model's own, or that of its dropout layers.
+    """
 
     sigma: Sigma | Sampler | None = None
 
-    tunes = False
+    name, tunes, needs = "normalized", False, ("sigma",)
 
     def fit(self, tuning: Tuning | None) -> Scale:
         return Blend({"sigma": (1.0,)})
 
 
+@storable
 @dataclass(frozen=True)
 class PICP:
-    """Wider where the prediction violates the equation: the scale is 1 + λ |R|.
+    """Physics-informed conformal prediction: wider where the prediction violates the equation.
 
-    A given `lam` multiplies the raw residual, as in the paper. Otherwise each channel gets the λ that
-    makes its band narrowest on the tuning fields, which may be 0.
+    The scale is 1 + λ |R|, with the residual R. A given `lam` multiplies the raw residual, as in the paper.
+    Otherwise each channel gets the λ that makes its band narrowest on the tuning samples, which may be 0.
     """
 
     lam: float | None = None
 
-    _terms = "constant", "residual"
+    name, needs, _terms = "picp", ("residual",), ("constant", "residual")
 
     def __post_init__(self) -> None:
         if self.lam is not None and not 0 <= self.lam < math.inf:
@@ -81,26 +111,29 @@ class PICP:
         return UNIT if tuning is None else _narrowest_pair(tuning, *self._terms)
 
 
+@storable
 @dataclass(frozen=True)
 class PICPNormalized(PICP):
-    """The scale is (1 + λ |R|) σ, with `lam` as in `PICP` and `sigma` as in `Normalized`."""
+    """`PICP` and `Normalized` together: the scale is (1 + λ |R|) σ, with `lam` and `sigma` as there."""
 
     sigma: Sigma | Sampler | None = None
 
-    _terms = "sigma", "residual * sigma"
+    name, needs, _terms = "picp-normalized", ("residual", "sigma"), ("sigma", "residual * sigma")  # type: ignore[assignment]
 
 
+@storable
 @dataclass(frozen=True, kw_only=True)
 class Multigrid:
-    """The scale is floor + |ê|, with the error estimate ê ≈ A⁻¹R and a tuned floor.
+    """A band whose width follows the error estimate ê: the scale is |ê| plus a tuned floor.
 
-    ê comes from that many `cycles` of a built-in equation, by default one, or from `solve(x, residual)`.
+    ê is what a rough solve of the equation says the error is. It comes from that many `cycles` of the
+    equation's own solver, by default one, or from your `solve(x, residual)`.
     """
 
     solve: Solve | None = None
     cycles: int | None = None
 
-    tunes = True
+    name, tunes, needs = "multigrid", True, ("estimate",)
 
     def __post_init__(self) -> None:
         if self.cycles is not None:
@@ -112,71 +145,98 @@ class Multigrid:
         return UNIT if tuning is None else _narrowest_pair(tuning, "constant", "estimate")
 
 
+@storable
 @dataclass(frozen=True, kw_only=True)
 class Auto(Multigrid):
-    """The narrowest blend of what is available: a constant, a map of past errors, σ, |R| and |ê|."""
+    """The default method: the narrowest blend of a constant, a map of past errors, σ, |R| and |ê|.
+
+    It takes what is available, and drops what does not help on tuning samples. `solve` and `cycles` are as
+    for `Multigrid`, and `sigma` as for `Normalized`.
+    """
 
     sigma: Sigma | Sampler | None = None
+
+    name, needs = "auto", ()  # type: ignore[assignment]
 
     def fit(self, tuning: Tuning | None) -> Scale:
         if tuning is None:
             return UNIT
-        names = _available_terms(tuning.evidence)
-        error_map, held_out_maps = tuning.error_maps()
-        terms = [term(name, tuning.evidence, held_out_maps) for name in names]
+        sketch = Sketch(tuning, available_factors, maps=True)
+        names = [name for name in _TERMS if {*name.split(" * ")} <= {"constant", *sketch.columns}]
         plain = [index for index, name in enumerate(names) if not is_physical(name)]
         families = [plain] if len(plain) == len(names) else [plain, list(range(len(names)))]
-
         weights = []
-        for sample in tuning.samples(terms):
-            shares = narrowest_blend(sample, families)
-            weights.append(shares / sample.sizes / shares[0])
-        return _blend(dict(zip(names, torch.stack(weights, 1).tolist(), strict=True)), error_map)
+        for trial in sketch.trials(names):
+            shares = narrowest_blend(trial, families)
+            weights.append(shares / trial.sizes / shares[0])
+        by_term = tuning.agreed(torch.stack(weights, 1).tolist())
+        return _blend(dict(zip(names, by_term, strict=True)), sketch.error_map)
 
 
-def _available_terms(evidence: Evidence) -> list[str]:
-    physics, sigma = evidence.sources.physics is not None, evidence.has_sigma
-    estimate = evidence.sources.estimates_error
-    available = {
-        "constant": True,
-        "map": True,
-        "sigma": sigma,
-        "residual": physics,
-        "residual * sigma": physics and sigma,
-        "mean estimate": estimate,
-        "map * mean estimate": estimate,
-        "estimate": estimate,
-    }
-    return [name for name, is_available in available.items() if is_available]
-
-
-def factors_for(method: Method, evidence: Evidence) -> set[str]:
-    """What the scale of a built-in method may be made of."""
-    terms: Sequence[str] = ()
-    match method:
-        case Auto():
-            terms = _available_terms(evidence)
-        case Multigrid():
-            terms = ["estimate"]
-        case PICP():
-            terms = method._terms
-        case Normalized():
-            terms = ["sigma"]
-    return {factor for name in terms for factor in name.split(" * ")} - {"constant"}
+def available_factors(evidence: Evidence) -> Columns:
+    names = ["sigma"] * evidence.has_sigma + ["residual"] * (evidence.sources.physics is not None)
+    names += ["mean estimate", "estimate"] * evidence.sources.estimates_error
+    return {name: FACTORS[name](evidence) for name in names}
 
 
 def _narrowest_pair(tuning: Tuning, first: str, second: str) -> Blend:
     """first + λ · second. λ has units, so the candidates are multiples of the ratio of their sizes."""
-    terms = [term(name, tuning.evidence, None) for name in (first, second)]
+    sketch = Sketch(tuning, lambda evidence: {name: FACTORS[name](evidence) for name in second.split(" * ")})
     lams = [
-        RATIOS[int(widths_by_ratio(sample).argmin())]
-        * float((sample.sizes[0] / sample.sizes[1]).nan_to_num(0, 0))
-        for sample in tuning.samples(terms)
+        RATIOS[int(widths_by_ratio(trial).argmin())]
+        * float((trial.sizes[0] / trial.sizes[1]).nan_to_num(0, 0))
+        for trial in sketch.trials([first, second])
     ]
-    return _blend({first: [1.0], second: lams})
+    return _blend({first: [1.0], second: tuning.agreed(lams)})
 
 
 def _blend(weights: Mapping[str, Sequence[float]], error_map: Tensor | None = None) -> Blend:
     """Without the terms that no channel uses, so that they are never computed."""
     used = {name: tuple(values) for name, values in weights.items() if any(values)}
     return Blend(used, error_map if any("map" in name for name in used) else None)
+
+
+_NAMED = {kind.name: kind for kind in (Auto, Standard, Normalized, PICP, PICPNormalized, CQR, Multigrid)}
+
+
+def as_method(method: str | Method, lam: float | None = None) -> Method:
+    if isinstance(method, str) and method in _NAMED:
+        if lam is not None and method in ("auto", "picp", "picp-normalized"):
+            return PICPNormalized(lam) if method == "picp-normalized" else PICP(lam)
+        return _NAMED[method]()
+    if isinstance(method, type | str) or not (hasattr(method, "tunes") and hasattr(method, "fit")):
+        raise ValueError(
+            f"unknown method {method!r}: expected {', '.join(map(repr, _NAMED))}, "
+            "or an object with `tunes` and `fit`"
+        )
+    if lam is not None:
+        raise ValueError("lam goes with method='picp': a method object carries its own options")
+    return method
+
+
+def sources_for(method: Method, model: object, physics: Physics | None, correct: bool) -> Sources:
+    """Where the method's evidence comes from. What is missing is reported now, before the model has run."""
+    sigma, solve, needs = (getattr(method, name, None) for name in ("sigma", "solve", "needs"))
+    for name, function in ("physics", physics), ("sigma", sigma), ("solve", solve):
+        if not (function is None or callable(function)):
+            raise TypeError(f"{name} must be a callable of two tensors, got {type(function).__name__}")
+    has_own_sigma = isinstance(model, Sampler) or getattr(model, "quantiles", None) is not None
+    if "sigma" in (needs or ()) and sigma is None and not has_own_sigma:
+        if not isinstance(model, torch.nn.Module) or not dropout_layers(modules_of(model)):
+            raise ValueError(
+                "this method needs σ: a model with dropout, a pf.Ensemble, "
+                "or a method object with sigma=, a callable (x, prediction) -> σ"
+            )
+        sigma = MCDropout(model)
+    if isinstance(sigma, Sampler):
+        sigma = None if sigma is model else sigma.sigma
+    sources = Sources(physics, sigma, solve, getattr(method, "cycles", None))
+
+    if physics is None and ("residual" in (needs or ()) or solve is not None):
+        raise ValueError("the 'picp' methods, lam and solve need physics=, a callable (x, u) -> residual")
+    if (correct or "estimate" in (needs or ())) and not sources.estimates_error:
+        raise ValueError(
+            "the 'multigrid' method and correct=True need an error estimate: a built-in equation as "
+            "physics=, or your own residual with pf.Multigrid(solve=...) or pf.Auto(solve=...)"
+        )
+    return sources

@@ -7,25 +7,22 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from picp_fast.conformal.arithmetic import absolute, output_like, per_channel
+from picp_fast.conformal.engine.arithmetic import absolute, output_like, per_channel
 from picp_fast.conformal.evidence import Evidence
+from picp_fast.physics import storable
 
 Scale = Callable[[Evidence], Tensor]
-"""A positive tensor that broadcasts to the prediction. No field's values may depend on another field."""
+"""A positive tensor that broadcasts to the prediction. No sample's values may depend on another sample."""
 
 # A term is a product of these, such as "residual * sigma". Stored files hold the names.
-_FACTORS: dict[str, Scale] = {
+FACTORS: dict[str, Scale] = {
     "constant": lambda evidence: evidence.prediction.new_ones(()),
     "sigma": lambda evidence: evidence.sigma,
     "residual": lambda evidence: absolute(evidence.residual),
     "estimate": lambda evidence: evidence.estimate_size,
     "mean estimate": lambda evidence: evidence.mean_estimate,
 }
-_UNIFORM = "constant", "mean estimate"  # over a field
-
-
-def term(name: str, evidence: Evidence, error_map: Tensor | None) -> Tensor:
-    return reduce(torch.mul, _factors(name, evidence, error_map))
+_UNIFORM = "constant", "mean estimate"  # over a sample
 
 
 def _factors(name: str, evidence: Evidence, error_map: Tensor | None) -> Iterator[Tensor]:
@@ -35,13 +32,14 @@ def _factors(name: str, evidence: Evidence, error_map: Tensor | None) -> Iterato
             assert error_map is not None
             yield error_map.to(evidence.prediction)
         else:
-            yield _FACTORS[factor](evidence)
+            yield FACTORS[factor](evidence)
 
 
 def is_physical(name: str) -> bool:
     return "residual" in name or "estimate" in name
 
 
+@storable
 @dataclass(frozen=True)
 class Blend:
     """Σ weight · term. Each term has one weight for all channels, or one for each."""
@@ -49,10 +47,12 @@ class Blend:
     weights: Mapping[str, tuple[float, ...]]
     error_map: Tensor | None = field(default=None, repr=False, compare=False)  # (channels, *grid)
 
+    has_floor = True
+
     def __call__(self, evidence: Evidence) -> Tensor:
         """Each term that varies over the grid takes one pass, into the same tensor."""
         if len(self.weights) == 1 and (1.0,) in self.weights.values():
-            return term(next(iter(self.weights)), evidence, self.error_map)
+            return reduce(torch.mul, _factors(next(iter(self.weights)), evidence, self.error_map))
         like, total, out = evidence.prediction, None, None
         for name, weights in self.weights.items():
             *others, last = _factors(name, evidence, self.error_map)

@@ -1,35 +1,22 @@
-"""A calibration as a safetensors file. Objects are described in JSON, and only ours are ever built."""
+"""A calibration as a safetensors file. Objects are described in JSON, and only storable ones are built."""
 
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from picp_fast import physics
 from picp_fast._utils.files import Format, PathLike
-from picp_fast._utils.hashes import fingerprint
+from picp_fast._utils.hashes import fingerprint, weights_hash
 from picp_fast.conformal.calibration import Calibration
-from picp_fast.conformal.guarantees import Fraction, Marginal, Pointwise, Simultaneous, as_guarantee
-from picp_fast.conformal.modules import weights_of
-from picp_fast.conformal.options import NAMED, as_method
-from picp_fast.conformal.ranks import Rational
-from picp_fast.conformal.scales import Blend
+from picp_fast.conformal.engine.ranks import Rational
+from picp_fast.conformal.guarantees import as_guarantee
+from picp_fast.conformal.methods import as_method
+from picp_fast.conformal.probe import Probe
+from picp_fast.physics import STORABLE, arguments
 
-# Since version 2, a weighted predictor holds only its highest scores.
-FORMAT = Format("picp_fast calibration", version=2)
-
-# Files hold these classes' names, and the names of their arguments.
-_STORABLE: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (
-        *(Calibration, Blend, *NAMED.values()),
-        *(Marginal, Pointwise, Simultaneous, Fraction),
-        *(physics.Diffusion, physics.Elasticity, physics.Burgers, physics.Vorticity, physics.Channel),
-        *(physics.Dirichlet, physics.Neumann, physics.Robin, physics.Periodic),
-    )
-}
+FORMAT = Format("picp_fast calibration", version=3)
 
 
 class Stored(NamedTuple):
@@ -37,6 +24,7 @@ class Stored(NamedTuple):
     options: dict[str, Any]  # the predictor's arguments
     calibration: Calibration
     state: dict[str, Any]  # a subclass's
+    probe: Probe | None  # since version 3
 
 
 class _CodeError(Exception):
@@ -44,12 +32,12 @@ class _CodeError(Exception):
 
 
 def write(path: PathLike, kind: str, stored: Stored) -> None:
-    calibration, method = stored.calibration, stored.options["method"]
-    if type(calibration.scale) is not Blend:
+    calibration, method, probe = stored.calibration, stored.options["method"], stored.probe
+    if holds_code(describe(calibration.scale, {})):
         if calibration.tuning_fields:
             raise TypeError(
-                f"the scale that {type(method).__name__} fitted is code, which a file cannot hold: fit it "
-                "beforehand, on fields of its own, and pass it as pf.Normalized(sigma=...)"
+                f"the scale that {type(method).__name__} fitted is code, which a file cannot hold: return "
+                "an instance of a frozen dataclass of numbers and tensors, marked @pf.conformal.storable"
             )
         calibration = replace(calibration, scale=None)  # type: ignore[arg-type]
     tensors: dict[str, Tensor] = {}
@@ -59,11 +47,12 @@ def write(path: PathLike, kind: str, stored: Stored) -> None:
         "options": {name: describe(value, tensors) for name, value in stored.options.items()},
         "calibration": describe(calibration, tensors),
         "state": describe(stored.state, tensors),
+        "probe": probe and describe((probe.ranges, probe.results, probe.arithmetic), tensors),
     }
     FORMAT.write(path, tensors, header)
 
 
-def read(path: PathLike, kind: str, model: object, code: Mapping[str, Any]) -> Stored:
+def read(path: PathLike, kind: str, code: Mapping[str, Any]) -> Stored:
     """`code` holds arguments that the user gives again. They must fit what the file says of them."""
     tensors, header = FORMAT.read(path)
     try:
@@ -75,26 +64,29 @@ def read(path: PathLike, kind: str, model: object, code: Mapping[str, Any]) -> S
         for name, description in header["options"].items():
             options[name] = _option(path, name, description, tensors, code)
         calibration, state = (_build(header[part], tensors) for part in ("calibration", "state"))
-        alphas, stored_weights = tuple(map(Rational, header["alphas"])), calibration.weights
+        if calibration.scale is None:
+            calibration = replace(calibration, scale=options["method"].fit(None))
+        probe = header.get("probe") and Probe.stored(*_build(header["probe"], tensors))
+        return Stored(tuple(map(Rational, header["alphas"])), options, calibration, state, probe)
     except (KeyError, TypeError, AttributeError, _CodeError) as error:
-        raise ValueError(f"{path} has a damaged header ({error!r})") from error
-    if stored_weights is not None and weights_of(model) not in (None, stored_weights):
         raise ValueError(
-            f"{path} was calibrated for a model with other weights, so its guarantee does not hold for "
-            "this one: load the weights that it was made with, or calibrate again"
-        )
-    if calibration.scale is None:
-        calibration = replace(calibration, scale=options["method"].fit(None))
-    return Stored(alphas, options, calibration, state)
+            f"{path} has a damaged header, or names a storable class that is not yet defined ({error!r})"
+        ) from error
+
+
+def stored_shape(path: PathLike) -> tuple[int, ...]:
+    """(channels, *grid) of the samples that the file was calibrated on."""
+    try:
+        return tuple(FORMAT.read(path)[1]["calibration"]["arguments"]["shape"])
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"{path} has a damaged header ({error!r})") from error
 
 
 def _option(
     path: PathLike, name: str, description: Any, tensors: Mapping[str, Tensor], code: Mapping[str, Any]
 ) -> Any:
     if name in code:
-        value = code[name]
-        if name in ("method", "guarantee"):
-            value = as_method(value, None) if name == "method" else as_guarantee(value)
+        value = {"method": as_method, "guarantee": as_guarantee}.get(name, lambda value: value)(code[name])  # type: ignore[operator]
         if describe(value, {}) != description:
             raise ValueError(f"{path} was calibrated with another {name}, so its guarantee would not hold")
         return value
@@ -114,16 +106,24 @@ def describe(value: Any, tensors: dict[str, Tensor]) -> Any:
         case Real():
             return int(value) if isinstance(value, Integral) else float(value)
         case Tensor():
-            tensors[name := fingerprint(value.detach())] = value
+            tensors[name := fingerprint(value)] = value
             return {"tensor": name}
         case tuple() | list():
             return [describe(item, tensors) for item in value]
         case Mapping():
             return {"mapping": {key: describe(item, tensors) for key, item in value.items()}}
-    if _STORABLE.get(type(value).__name__) is not type(value):
-        return {"code": weights_of(value)}
-    arguments = {f.name: describe(getattr(value, f.name), tensors) for f in fields(value) if f.init}
-    return {"class": type(value).__name__, "arguments": arguments}
+    if (given := arguments(value)) is None:
+        return {"code": weights_hash(value)}
+    return {"class": type(value).__name__, "arguments": describe(given, tensors)["mapping"]}
+
+
+def holds_code(description: Any) -> bool:
+    match description:
+        case {"mapping": items} | {"arguments": items}:
+            return holds_code([*items.values()])
+        case list():
+            return any(map(holds_code, description))
+    return isinstance(description, dict) and "code" in description
 
 
 def _build(description: Any, tensors: Mapping[str, Tensor]) -> Any:
@@ -134,8 +134,8 @@ def _build(description: Any, tensors: Mapping[str, Tensor]) -> Any:
             return tensors[name]
         case {"mapping": items}:
             return {key: _build(item, tensors) for key, item in items.items()}
-        case {"class": name, "arguments": arguments}:
-            return _STORABLE[name](**_build({"mapping": arguments}, tensors))
+        case {"class": name, "arguments": given}:
+            return STORABLE[name](**_build({"mapping": given}, tensors))
         case dict():
             raise _CodeError
     return description

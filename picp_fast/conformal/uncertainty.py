@@ -8,23 +8,26 @@ import torch
 from torch import Tensor, nn
 
 from picp_fast._utils.checks import checked_count
+from picp_fast._utils.group import ALONE
+from picp_fast._utils.hashes import bytes_of
 from picp_fast._utils.seeding import seeded
 from picp_fast.conformal.band import Band
-from picp_fast.conformal.metrics import Metrics, field_statistics, metrics_of
-from picp_fast.conformal.modules import device_of, inference
-from picp_fast.conformal.ranks import exact_alphas
-from picp_fast.conformal.reading.batch import Data
-from picp_fast.conformal.reading.intake import fields_of
+from picp_fast.conformal.engine.batch import Data
+from picp_fast.conformal.engine.ranks import exact_alphas
+from picp_fast.conformal.engine.samples import samples_of
+from picp_fast.conformal.engine.scores import gathered
+from picp_fast.conformal.evidence import checked_truth
+from picp_fast.conformal.metrics import Metrics, metrics_of, sample_statistics
+from picp_fast.conformal.models import device_of, dropout_layers, inference
 
-_DROPOUTS = nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout
-_VALUES_AT_ONCE = 1 << 17  # of input, so that the passes of a large field run one after another
+_VALUES_AT_ONCE = 1 << 17  # of input, so that the passes of a large sample run one after another
 
 
 class Sampler(nn.Module):
-    """A model that predicts the mean of several samples, and knows their spread."""
+    """A model that predicts the mean of several runs, and knows their spread."""
 
     def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The samples' mean and standard deviation."""
+        """The runs' mean and standard deviation."""
         raise NotImplementedError
 
     def forward(self, x: Tensor) -> Tensor:
@@ -50,16 +53,21 @@ class Sampler(nn.Module):
         alpha: float = 0.1,
         batch_size: int | None = None,
     ) -> Metrics:
-        """The metrics of those bands, on fields given as to `ConformalPredictor.evaluate`."""
-        statistics = []
-        for batch in fields_of(x, y, batch_size, mask):
+        """The metrics of those bands, on samples given as to `ConformalPredictor.evaluate`."""
+        parts, ids = [], []
+        for batch in samples_of(x, y, batch_size, mask):
             band = self.predict(batch.x, alpha)
-            statistics.append(field_statistics(band, *batch.truth_for(band.prediction)))
-        return metrics_of(statistics, alpha)
+            parts.append({"statistics": sample_statistics(band, *checked_truth(batch, band.prediction))})
+            ids.append(batch.ids)
+        return metrics_of(gathered(parts, ids, ALONE)["statistics"], alpha)
 
 
 class Ensemble(Sampler):
-    """Models that were trained alike from different seeds. They may be any callables."""
+    """Several models as one: it predicts their mean, and their standard deviation is its σ.
+
+    `models` are two or more callables, usually one architecture trained from different seeds. Use it as a
+    predictor's model: `pf.ConformalPredictor(pf.Ensemble([first, second]), method="normalized")`.
+    """
 
     def __init__(self, models: Iterable[Callable[[Tensor], Tensor]]) -> None:
         super().__init__()
@@ -73,14 +81,15 @@ class Ensemble(Sampler):
 
 
 class MCDropout(Sampler):
-    """`passes` runs of a module with its dropout layers on, and all else in eval mode.
+    """Monte Carlo dropout: it predicts the mean of `passes` runs of a module with its dropout layers on.
 
-    A field's random numbers follow from `seed` and its own values. Its σ is therefore the same in any batch.
+    Their standard deviation is its σ. Use it as a predictor's model, as you would an `Ensemble`.
+    A sample's random numbers follow from `seed` and its own values, so its σ is the same in any batch.
     """
 
     def __init__(self, model: nn.Module, passes: int = 30, seed: int = 0) -> None:
         super().__init__()
-        if not isinstance(model, nn.Module) or not dropout_layers(model):
+        if not isinstance(model, nn.Module) or not dropout_layers(model.modules()):
             raise ValueError(
                 "MC dropout needs a module with dropout layers, such as pf.FNO(..., dropout=0.1)"
             )
@@ -96,22 +105,18 @@ class MCDropout(Sampler):
 
     def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
         with inference(self.model):
-            for layer in dropout_layers(self.model):
+            for layer in dropout_layers(self.model.modules()):
                 layer.train()
-            means, sigmas = zip(*(_moments(self._samples(field)) for field in x), strict=True)
+            means, sigmas = zip(*(_moments(self._passes(sample)) for sample in x), strict=True)
         return torch.stack(means), torch.stack(sigmas)
 
-    def _samples(self, field: Tensor) -> Tensor:
-        digest = zlib.crc32(field.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
-        copies = field.expand(self.passes, *field.shape).split(max(_VALUES_AT_ONCE // field.numel(), 1))
-        with seeded(self.seed, digest, device=field.device):
+    def _passes(self, sample: Tensor) -> Tensor:
+        digest = zlib.crc32(bytes_of(sample).data)
+        copies = sample.expand(self.passes, *sample.shape).split(max(_VALUES_AT_ONCE // sample.numel(), 1))
+        with seeded(self.seed, digest, device=sample.device):
             return torch.cat([self.model(part.contiguous()) for part in copies])
 
 
-def dropout_layers(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if isinstance(module, _DROPOUTS) and module.p > 0]
-
-
-def _moments(samples: Tensor) -> tuple[Tensor, Tensor]:
-    sigma, mean = torch.std_mean(samples.to(torch.promote_types(samples.dtype, torch.float32)), 0)
+def _moments(runs: Tensor) -> tuple[Tensor, Tensor]:
+    sigma, mean = torch.std_mean(runs.to(torch.promote_types(runs.dtype, torch.float32)), 0)
     return mean, sigma

@@ -12,7 +12,7 @@ from picp_fast._utils.files import for_json, write_atomically
 from picp_fast._utils.progress import progress_bar
 from picp_fast._utils.seeding import seeded
 from picp_fast.conformal import ConformalPredictor, Diagnostics
-from picp_fast.conformal.ranks import exact_alphas
+from picp_fast.conformal.engine.ranks import exact_alphas
 from picp_fast.nn import FNO
 from picp_fast.scenarios import Scenario
 from picp_fast.scenarios.scenario import Fields

@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from picp_fast._utils import provenance
 from picp_fast._utils.files import Format, PathLike, tensors_of
-from picp_fast._utils.hashes import without_addresses
+from picp_fast._utils.hashes import weights_hash, without_addresses
 from picp_fast.nn import FNO
 from picp_fast.training.surrogate import Surrogate, shapes
 
-FORMAT = Format("picp_fast checkpoint", version=1)
+FORMAT = Format("picp_fast checkpoint", version=2)
 DIFFERENCES_SHOWN = 3
 
 
@@ -28,12 +29,19 @@ class Checkpoint:
         self.path = Path(path)
         self.surrogate = surrogate
         self.run = {name: str(value) for name, value in settings.items()} | _architecture(surrogate)
+        # Fresh weights are random, so any will do. Trained ones are part of what the run is.
+        self.start = None
+        for record in provenance.records([surrogate.model]):
+            starts, key = record["starts"], str(self.path.absolute())
+            self.start = (
+                starts[key] if key in starts and self.path.exists() else weights_hash(surrogate.model)
+            )
 
     def save(self, optimizer: torch.optim.Optimizer, losses: list[float]) -> None:
         tensors = {f"surrogate/{name}": tensor for name, tensor in tensors_of(self.surrogate).items()}
         for name, parameter in self.surrogate.named_parameters():
             tensors |= {f"adam/{name}/{key}": t for key, t in optimizer.state.get(parameter, {}).items()}
-        FORMAT.write(self.path, tensors, {"run": self.run, "losses": losses})
+        FORMAT.write(self.path, tensors, {"run": self.run, "losses": losses, "start": self.start})
 
     def restore(self, optimizer: torch.optim.Optimizer) -> list[float]:
         """Load the stored state, if there is any, and give the loss of each finished epoch."""
@@ -44,6 +52,8 @@ class Checkpoint:
         order = {name: index for index, (name, _) in enumerate(self.surrogate.named_parameters())}
         try:
             self._refuse_if(_differences(header["run"], self.run))
+            if header.get("start", self.start) != self.start:  # version 1 does not say
+                self._refuse_if(["it started from other weights"])
             for key, tensor in tensors.items():
                 section, name = key.split("/", 1)
                 if section == "surrogate":

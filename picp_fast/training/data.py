@@ -1,4 +1,4 @@
-"""The fields of a training run: held on the device, or read batch by batch from a data set."""
+"""The samples of a training run: held on the device, or read batch by batch from a data set."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -23,6 +23,7 @@ class Held:
     def __init__(self, surrogate: Surrogate, x: Tensor, y: Tensor) -> None:
         self.surrogate, self.index_device = surrogate, torch.device("cpu")
         self.x, self.y = _checked(surrogate, x, y)
+        self.outputs, self.channels = sample_hashes(y), y.shape[1]
 
     def __len__(self) -> int:
         return len(self.y)
@@ -32,7 +33,7 @@ class Held:
 
     @torch.no_grad()
     def prepare(self, device: torch.device) -> None:
-        x, self.y = (fields.to(device).contiguous() for fields in (self.x, self.y))
+        x, self.y = (samples.to(device).contiguous() for samples in (self.x, self.y))
         self.x, self.index_device = self.surrogate.fit_transforms(x, self.y).inputs.encode(x), device
 
     def batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
@@ -41,16 +42,16 @@ class Held:
 
 
 class Streamed:
-    """One pass, which the processes share, checks the fields, hashes them and fits the transforms."""
+    """One pass, which the processes share, checks the samples, hashes them and fits the transforms."""
 
     index_device = torch.device("cpu")
 
     @torch.no_grad()
     def __init__(
-        self, surrogate: Surrogate, data: Any, field_bytes: int, group: Group, progress: bool
+        self, surrogate: Surrogate, data: Any, sample_bytes: int, group: Group, progress: bool
     ) -> None:
         self.surrogate, self.data = surrogate, data
-        step = max(1, PART_BYTES // field_bytes)
+        step = max(1, PART_BYTES // sample_bytes)
         parts = [range(start, min(start + step, len(data))) for start in range(0, len(data), step)]
         first, hashes = self._read(parts[0]), dict[int, Tensor]()
         sides = list(zip((surrogate.inputs, surrogate.outputs), first, "xy", strict=True))
@@ -59,9 +60,9 @@ class Streamed:
             own = parts[group.rank :: group.size]
             with progress_bar("checking", len(own), visible=progress) as update:
                 for part in own:
-                    fields = self._read(part)
-                    hashes[part.start] = torch.stack([*map(sample_hashes, fields)])
-                    for fitting, values in zip(fittings, fields, strict=True):
+                    samples = self._read(part)
+                    hashes[part.start] = torch.stack([*map(sample_hashes, samples)])
+                    for fitting, values in zip(fittings, samples, strict=True):
                         fitting.add(values, part.start)
                     update(advance=1)
                     group.poll()
@@ -69,6 +70,7 @@ class Streamed:
             for fitting in fittings:
                 fitting.finish(group)
         self.hashes = torch.cat([hashes[part.start] for part in parts], 1)
+        self.outputs, self.channels = self.hashes[1], first[1].shape[1]
 
     def __len__(self) -> int:
         return len(self.data)
@@ -82,7 +84,7 @@ class Streamed:
     @torch.no_grad()
     def batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         x, y = (
-            self.surrogate.convert(f.to(self.device), "a field")
+            self.surrogate.convert(f.to(self.device), "a sample")
             for f in _stacked(self.data, indices.tolist())
         )
         return self.surrogate.inputs.encode(x), y
@@ -101,16 +103,10 @@ def training_data(
         return Held(surrogate, x, y)
     if isinstance(x, Tensor | Mapping | IterableDataset) or not hasattr(x, "__getitem__") or not len(x):
         raise TypeError("expected the tensors x and y, or a data set with a length whose items are (x, y)")
-    field_bytes = sum(surrogate.convert(fields, "a field").nbytes for fields in _stacked(x, [0]))
-    data: TrainingData
-    if len(x) * field_bytes <= HELD_BYTES:
-        data = Held(surrogate, *_stacked(x, range(len(x))))
-        hashes = sample_hashes(data.y)
-    else:
-        data = Streamed(surrogate, x, field_bytes, group, progress)
-        hashes = data.hashes[1]
-    surrogate.trained_on = torch.cat([surrogate.trained_on, hashes]).unique()
-    return data
+    sample_bytes = sum(surrogate.convert(samples, "a sample").nbytes for samples in _stacked(x, [0]))
+    if len(x) * sample_bytes <= HELD_BYTES:
+        return Held(surrogate, *_stacked(x, range(len(x))))
+    return Streamed(surrogate, x, sample_bytes, group, progress)
 
 
 def _stacked(data: Any, indices: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -130,11 +126,11 @@ def _checked(surrogate: Surrogate, x: Tensor, y: Tensor, first: int = 0) -> tupl
     x, y = surrogate.convert(x, "x").detach(), surrogate.convert(y, "y").detach()
     if len(x) != len(y) or not (x.numel() and y.numel()):
         raise ValueError(
-            f"expected x and y to hold the same, nonzero number of fields, got {tuple(x.shape)} "
+            f"expected x and y to hold the same, nonzero number of samples, got {tuple(x.shape)} "
             f"and {tuple(y.shape)}"
         )
-    for name, fields in ("x", x), ("y", y):
-        refuse_non_finite(fields, range(first, first + len(y)), name)
+    for name, samples in ("x", x), ("y", y):
+        refuse_non_finite(samples, range(first, first + len(y)), name)
     sizes = norms(y)
     undefined = ((sizes == 0) | sizes.isinf()).nonzero()
     if len(undefined):

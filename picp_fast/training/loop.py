@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import Dataset
 
+from picp_fast._utils import provenance
 from picp_fast._utils.checks import checked_count
 from picp_fast._utils.files import PathLike
 from picp_fast._utils.group import Group
@@ -41,9 +42,9 @@ def train(
     progress: bool = True,
     distributed: bool = False,
 ) -> Surrogate:
-    """Train `model` in place on fields in physical units, and give it back as a Surrogate in eval mode.
+    """Train `model` in place on samples in physical units, and give it back as a Surrogate in eval mode.
 
-    The fields are two tensors, or one data set of `(x, y)` pairs, which need not fit in memory.
+    The samples are two tensors, or one data set of `(x, y)` pairs, which need not fit in memory.
     A plain module gets its inputs and outputs normalised per channel. For other transforms pass a Surrogate:
     those without statistics are fitted. Model and data move to `device`, by default the model's.
     With three `quantiles`, such as (0.05, 0.5, 0.95), the loss is the pinball loss, as CQR needs.
@@ -62,9 +63,10 @@ def train(
         raise ValueError("a Surrogate carries its own quantiles: pass them as Surrogate(..., quantiles=...)")
     surrogate = model if isinstance(model, Surrogate) else normalized(model, quantiles=quantiles)
     device = next(surrogate.parameters()).device if device is None else device
-    group = Group(distributed)
+    group = Group(distributed, device)
     progress = progress and group.rank == 0
     with group:
+        names = provenance.checked_channel_names(x, [surrogate.channel_names])
         data = training_data(surrogate, x, y, group, progress)
         parameters = list(surrogate.to(device).parameters())
         # Fused Adam takes no complex weights, which other libraries' FNOs have.
@@ -75,6 +77,10 @@ def train(
         losses = store.restore(optimizer) if store else []
         group.require_same(run | {"checkpoint": len(losses)})
         data.prepare(parameters[0].device)
+    record = provenance.record(surrogate.model if isinstance(surrogate.model, nn.Module) else surrogate)
+    record["hashes"], record["channel_names"] = torch.cat([record["hashes"], data.outputs]).unique(), names
+    record["channels"] = sorted({*record["channels"], data.channels})
+    record["starts"] = {} if store is None else {str(store.path.absolute()): store.start}
 
     steps = math.ceil(len(data) / batch_size)
     saved_at = time.monotonic()
@@ -139,7 +145,7 @@ def _run_epoch(
             elapsed = (epoch + step / len(batches)) / settings.epochs
             optimizer.param_groups[0]["lr"] = settings.learning_rate * (1 + math.cos(math.pi * elapsed)) / 2
             optimizer.zero_grad()
-            # A process that a short batch leaves without a field still joins in, with a weight of zero.
+            # A process that a short batch leaves without a sample still joins in, with a weight of zero.
             share = batch[group.rank :: group.size]
             encoded, truth = data.batch(share if len(share) else batch[:1])
             prediction = surrogate.decode(model(encoded))

@@ -1,4 +1,4 @@
-"""What training minimises, for each field."""
+"""What training minimises, for each sample."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def relative_l2(prediction: Tensor, truth: Tensor) -> Tensor:
-    """‖prediction - truth‖ / ‖truth‖ for each field, over all its channels and points."""
+    """‖prediction - truth‖ / ‖truth‖ for each sample, over all its channels and points."""
     if prediction.shape != truth.shape:
         raise ValueError(
             f"the prediction is shaped {tuple(prediction.shape)} and the truth {tuple(truth.shape)}: "
@@ -17,7 +17,7 @@ def relative_l2(prediction: Tensor, truth: Tensor) -> Tensor:
 
 
 def pinball(prediction: Tensor, truth: Tensor, quantiles: Sequence[float]) -> Tensor:
-    """For each field, the mean pinball loss over mean |truth|. It is least at the true `quantiles`.
+    """For each sample, the mean pinball loss over mean |truth|. It is least at the true `quantiles`.
 
     `prediction` holds all the channels of the first quantile, then those of the second, and so on.
     """
@@ -32,5 +32,5 @@ def pinball(prediction: Tensor, truth: Tensor, quantiles: Sequence[float]) -> Te
     return torch.cat(losses, 1).flatten(1).mean(1) / truth.abs().flatten(1).mean(1)
 
 
-def norms(fields: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(fields.flatten(1), dim=1)
+def norms(samples: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(samples.flatten(1), dim=1)

@@ -1,4 +1,4 @@
-"""Fits transforms to fields that come in parts, on one process or many."""
+"""Fits transforms to samples that come in parts, on one process or many."""
 
 from functools import reduce
 from typing import NamedTuple
@@ -10,17 +10,17 @@ from picp_fast.training.transforms import Chain, Normalize, Transform, checked_e
 
 
 class Moments(NamedTuple):
-    fields: int
+    samples: int
     variance: Tensor
     mean: Tensor
 
 
 def _merged(one: Moments, other: Moments) -> Moments:
     """By Chan's formula, which subtracts no large sums."""
-    fields = one.fields + other.fields
-    share, shift = other.fields / fields, other.mean - one.mean
+    samples = one.samples + other.samples
+    share, shift = other.samples / samples, other.mean - one.mean
     variance = one.variance.lerp(other.variance, share) + share * (1 - share) * shift**2
-    return Moments(fields, variance, one.mean + share * shift)
+    return Moments(samples, variance, one.mean + share * shift)
 
 
 class Fitting:
@@ -45,13 +45,13 @@ class Fitting:
     def __bool__(self) -> bool:
         return self.target is not None
 
-    def add(self, fields: Tensor, first: int) -> None:
+    def add(self, samples: Tensor, first: int) -> None:
         for step in self.before:
-            fields = checked_encode(step, fields, self.name, first)
+            samples = checked_encode(step, samples, self.name, first)
         if self.target is not None:
-            measured = self.target.measure(fields)
+            measured = self.target.measure(samples)
             new = [
-                Moments(len(fields), std.cpu().double() ** 2, mean.cpu().double()) for std, mean in measured
+                Moments(len(samples), std.cpu().double() ** 2, mean.cpu().double()) for std, mean in measured
             ]
             self.moments = list(map(_merged, self.moments, new)) if self.moments else new
 

@@ -6,20 +6,24 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from picp_fast._utils import provenance
 from picp_fast._utils.files import Format, PathLike, tensors_of
 from picp_fast.nn import FNO
+from picp_fast.ops.dispatch import shape_of
 from picp_fast.training.transforms import Chain, ChannelsLast, Log, Normalize, Transform
 
-FORMAT = Format("picp_fast surrogate", version=2)
+FORMAT = Format("picp_fast surrogate", version=3)
 # All that a file can ask us to build.
 STORABLE: dict[str, type[Transform]] = {"ChannelsLast": ChannelsLast, "Log": Log, "Normalize": Normalize}
 
 
 class Surrogate(nn.Module):
-    """Maps physical units to physical units: `outputs.decode(model(inputs.encode(x)))`.
+    """A model with the transforms of its inputs and outputs, so that it works in physical units.
+
+    `pf.train` returns one. A call computes `outputs.decode(model(inputs.encode(x)))`.
 
     `inputs` and `outputs` are each a transform or a list, written from the physical side towards the model:
-    `[Log(), Normalize()]` means the same on both. Fields are `(batch, channels, *grid)`, of any real dtype,
+    `[Log(), Normalize()]` means the same on both. Tensors are `(batch, channels, *grid)`, of any real dtype,
     bool included, and are converted to the model's.
 
     With `quantiles`, a lower one, 0.5 and an upper one, the model has three times the channels of the
@@ -42,8 +46,20 @@ class Surrogate(nn.Module):
         self.model = model
         self.inputs = Chain(inputs)
         self.outputs = Chain(outputs)
-        # Hashes of the outputs in the data sets that it has seen: a band must not be calibrated on those.
-        self.trained_on = torch.empty(0, dtype=torch.int64)
+
+    @property
+    def trained_on(self) -> Tensor:
+        """A hash of each y that `pf.train` has shown it. A band must not be calibrated on those."""
+        return self._record["hashes"]
+
+    @property
+    def channel_names(self) -> provenance.ChannelNames | None:
+        """Of the inputs and of the outputs, if it was trained on data that have names."""
+        return self._record["channel_names"]
+
+    @property
+    def _record(self) -> provenance.Record:
+        return next(iter(provenance.records([self.model, self])), provenance.empty())
 
     def forward(self, x: Tensor) -> Tensor:
         return self.decode(self.model(self.inputs.encode(self.convert(x, "x"))))
@@ -53,25 +69,25 @@ class Surrogate(nn.Module):
         if self.quantiles is None:
             return self.outputs.decode(output)
         axis = -1 if any(isinstance(step, ChannelsLast) for step in self.outputs) else 1
-        if output.shape[axis] % 3:
+        if shape_of(output)[axis] % 3:
             raise ValueError(f"expected three output channels for each one of y, got {output.shape[axis]}")
         return torch.cat([self.outputs.decode(part) for part in output.chunk(3, axis)], 1)
 
-    def convert(self, fields: Tensor, name: str) -> Tensor:
-        """Checked fields in the model's dtype."""
-        if not isinstance(fields, Tensor) or fields.is_complex():
-            got = fields.dtype if isinstance(fields, Tensor) else type(fields).__name__
+    def convert(self, batch: Tensor, name: str) -> Tensor:
+        """Checked samples in the model's dtype."""
+        if not isinstance(batch, Tensor) or batch.is_complex():
+            got = batch.dtype if isinstance(batch, Tensor) else type(batch).__name__
             raise TypeError(f"expected {name} to be a real torch.Tensor, got {got}")
-        if fields.ndim < 3:
-            raise ValueError(f"expected {name} shaped (batch, channels, *grid), got {tuple(fields.shape)}")
+        if batch.ndim < 3:
+            raise ValueError(f"expected {name} shaped (batch, channels, *grid), got {tuple(batch.shape)}")
         for parameter in self.parameters():
             if parameter.is_floating_point():
-                return fields.to(parameter.dtype)
-        return fields if fields.is_floating_point() else fields.float()
+                return batch.to(parameter.dtype)
+        return batch if batch.is_floating_point() else batch.float()
 
     @torch.no_grad()
     def fit_transforms(self, x: Tensor, y: Tensor) -> Self:
-        """Fit the transforms that have no statistics yet to these training fields. `pf.train` calls this."""
+        """Fit the transforms that have no statistics yet to these training samples. `pf.train` calls this."""
         self.inputs.fit(self.convert(x, "x"), "x")
         self.outputs.fit(self.convert(y, "y"), "y")
         return self
@@ -87,6 +103,8 @@ class Surrogate(nn.Module):
             "inputs": [_describe(step) for step in self.inputs],
             "outputs": [_describe(step) for step in self.outputs],
             "quantiles": self.quantiles,
+            "trained_channels": self._record["channels"],
+            "channel_names": self.channel_names,
         }
 
     @classmethod
@@ -105,7 +123,7 @@ class Surrogate(nn.Module):
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} has a damaged header ({error!r})") from error
         surrogate = cls(network, inputs, outputs, header.get("quantiles"))
-        surrogate.trained_on = tensors.pop("trained_on", surrogate.trained_on)  # version 1 has none
+        trained_on = tensors.pop("trained_on", torch.empty(0, dtype=torch.int64))  # version 1 has none
         # Checked first, because load_state_dict copies what fits before it raises.
         stored, expected = shapes(tensors), shapes(tensors_of(surrogate))
         for name in sorted(stored.keys() | expected.keys()):
@@ -115,6 +133,17 @@ class Surrogate(nn.Module):
                     f"and {expected.get(name, 'absent')} in the model"
                 )
         surrogate.load_state_dict(tensors, strict=False, assign=model is None)
+        # Before version 3, only a pf.FNO tells how many channels it was trained to give.
+        channels = [network.out_channels // (3 if surrogate.quantiles else 1)] if type(network) is FNO else []
+        names = header.get("channel_names")
+        provenance.record(network).update(
+            provenance.Record(
+                hashes=trained_on,
+                channels=header.get("trained_channels", channels),
+                channel_names=names and (tuple(names[0]), tuple(names[1])),
+                starts={},
+            )
+        )
         return surrogate.to(next(surrogate.parameters(), torch.empty(0)).device).eval()
 
 
@@ -131,6 +160,7 @@ def shapes(state: dict[str, Tensor]) -> dict[str, str]:
     return {
         name: str(tuple(tensor.shape)) if name.startswith("model.") else "present"
         for name, tensor in state.items()
+        if not name.endswith("_extra_state")
     }
 
 

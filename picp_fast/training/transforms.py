@@ -1,4 +1,4 @@
-"""Invertible maps between physical fields, `(batch, channels, *grid)`, and what a model works on."""
+"""Invertible maps between physical values, `(batch, channels, *grid)`, and what a model works on."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
@@ -8,19 +8,20 @@ from torch import Tensor, nn
 
 from picp_fast._utils.checks import refuse_non_finite
 from picp_fast._utils.hashes import fingerprint
+from picp_fast.ops.dispatch import shape_of
 
 
 class Transform(nn.Module):
     """`encode` leads from physical units towards the model, and `decode` leads back. Neither is trained."""
 
-    def encode(self, fields: Tensor) -> Tensor:
+    def encode(self, batch: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def decode(self, fields: Tensor) -> Tensor:
+    def decode(self, batch: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def fit(self, fields: Tensor) -> None:
-        """Take any statistics that are still missing from these fields."""
+    def fit(self, batch: Tensor) -> None:
+        """Take any statistics that are still missing from these samples."""
 
     @property
     def config(self) -> dict[str, Any]:
@@ -32,7 +33,7 @@ class Transform(nn.Module):
 
 
 class Normalize(Transform):
-    """(field - mean) / std, with statistics per channel, or per channel and grid point.
+    """(value - mean) / std, with statistics per channel, or per channel and grid point.
 
     Give `mean` and `std` as numbers, or shaped `(channels,)` or `(channels, *grid)`, or leave both for
     training to fit. Statistics per point tie the surrogate to one grid.
@@ -68,16 +69,16 @@ class Normalize(Transform):
 
     @property
     def is_fitted(self) -> bool:
-        return bool(self.mean.numel())
+        return 0 not in shape_of(self.mean)
 
-    def fit(self, fields: Tensor) -> None:
+    def fit(self, batch: Tensor) -> None:
         if not self.is_fitted:
-            self.adopt(self.measure(fields))
+            self.adopt(self.measure(batch))
 
-    def measure(self, fields: Tensor) -> list[tuple[Tensor, Tensor]]:
+    def measure(self, batch: Tensor) -> list[tuple[Tensor, Tensor]]:
         """The standard deviation and the mean of each channel, and then of each point if those count."""
-        axes = [(0, *range(2, fields.ndim)), *[(0,)] * self.per_point]
-        return [torch.std_mean(fields, dim=over, correction=0) for over in axes]
+        axes = [(0, *range(2, batch.ndim)), *[(0,)] * self.per_point]
+        return [torch.std_mean(batch, dim=over, correction=0) for over in axes]
 
     def adopt(self, measured: Sequence[tuple[Tensor, Tensor]]) -> None:
         std, mean = measured[0]
@@ -90,24 +91,24 @@ class Normalize(Transform):
             std = torch.where(point_std > _spread(rounding, mean[None]), point_std, _spread(std, mean[None]))
         self.mean, self.std = mean, std
 
-    def encode(self, fields: Tensor) -> Tensor:
-        mean, std = self._statistics(fields)
-        return (fields - mean) / std
+    def encode(self, batch: Tensor) -> Tensor:
+        mean, std = self._statistics(batch)
+        return (batch - mean) / std
 
-    def decode(self, fields: Tensor) -> Tensor:
-        mean, std = self._statistics(fields)
-        return torch.addcmul(mean, fields, std)
+    def decode(self, batch: Tensor) -> Tensor:
+        mean, std = self._statistics(batch)
+        return torch.addcmul(mean, batch, std)
 
-    def _statistics(self, fields: Tensor) -> tuple[Tensor, Tensor]:
-        shape = tuple(self.mean.shape)
+    def _statistics(self, batch: Tensor) -> tuple[Tensor, Tensor]:
+        shape = tuple(shape_of(self.mean))
         if not self.is_fitted:
             raise RuntimeError("Normalize has no statistics yet: give them, train, or call fit_transforms")
-        if fields.shape[1 : len(shape) + 1] != shape or (len(shape) > 1 and fields.ndim != len(shape) + 1):
+        if shape_of(batch)[1 : len(shape) + 1] != shape or (len(shape) > 1 and batch.ndim != len(shape) + 1):
             expected = ", ".join(map(str, shape if len(shape) > 1 else (*shape, "*grid")))
             raise ValueError(
-                f"Normalize has statistics for fields shaped (batch, {expected}), got {tuple(fields.shape)}"
+                f"Normalize has statistics for samples shaped (batch, {expected}), got {tuple(batch.shape)}"
             )
-        return _spread(self.mean, fields), _spread(self.std, fields)
+        return _spread(self.mean, batch), _spread(self.std, batch)
 
     def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *rest: Any) -> None:
         # The data decide the statistics' shape, so a fresh transform cannot know it.
@@ -128,31 +129,31 @@ class Log(Transform):
     def config(self) -> dict[str, Any]:
         return {"channels": self.channels}
 
-    def encode(self, fields: Tensor) -> Tensor:
-        return self._on_channels(torch.log, fields)
+    def encode(self, batch: Tensor) -> Tensor:
+        return self._on_channels(torch.log, batch)
 
-    def decode(self, fields: Tensor) -> Tensor:
-        return self._on_channels(torch.exp, fields)
+    def decode(self, batch: Tensor) -> Tensor:
+        return self._on_channels(torch.exp, batch)
 
-    def _on_channels(self, function: Callable[[Tensor], Tensor], fields: Tensor) -> Tensor:
+    def _on_channels(self, function: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
         if self.channels is None:
-            return function(fields)
-        planes = list(fields.unbind(1))
+            return function(batch)
+        planes = list(batch.unbind(1))
         for channel in self.channels:
             if not -len(planes) <= channel < len(planes):
-                raise ValueError(f"Log was given channel {channel}, but the fields have {len(planes)}")
-            planes[channel] = function(fields[:, channel])
+                raise ValueError(f"Log was given channel {channel}, but the samples have {len(planes)}")
+            planes[channel] = function(batch[:, channel])
         return torch.stack(planes, 1)
 
 
 class ChannelsLast(Transform):
     """For a model that works on `(batch, *grid, channels)`. It comes last in a list of transforms."""
 
-    def encode(self, fields: Tensor) -> Tensor:
-        return fields.movedim(1, -1).contiguous()
+    def encode(self, batch: Tensor) -> Tensor:
+        return batch.movedim(1, -1).contiguous()
 
-    def decode(self, fields: Tensor) -> Tensor:
-        return fields.movedim(-1, 1).contiguous()
+    def decode(self, batch: Tensor) -> Tensor:
+        return batch.movedim(-1, 1).contiguous()
 
 
 class Chain(nn.ModuleList):
@@ -171,30 +172,30 @@ class Chain(nn.ModuleList):
     def __iter__(self) -> Iterator[Transform]:
         return cast(Iterator[Transform], super().__iter__())
 
-    def encode(self, fields: Tensor) -> Tensor:
+    def encode(self, batch: Tensor) -> Tensor:
         for step in self:
-            fields = step.encode(fields).to(fields.dtype)  # given statistics may be wider than the model
-        return fields
+            batch = step.encode(batch).to(batch.dtype)  # given statistics may be wider than the model
+        return batch
 
-    def decode(self, fields: Tensor) -> Tensor:
+    def decode(self, batch: Tensor) -> Tensor:
         for step in reversed(list(self)):
-            fields = step.decode(fields)
-        return fields
+            batch = step.decode(batch)
+        return batch
 
-    def fit(self, fields: Tensor, name: str) -> None:
-        refuse_non_finite(fields, range(len(fields)), name)
+    def fit(self, batch: Tensor, name: str) -> None:
+        refuse_non_finite(batch, range(len(batch)), name)
         for step in self:
-            step.fit(fields)
-            fields = checked_encode(step, fields, name)
+            step.fit(batch)
+            batch = checked_encode(step, batch, name)
 
 
-def checked_encode(step: Transform, fields: Tensor, name: str, first: int = 0) -> Tensor:
-    fields = step.encode(fields)
+def checked_encode(step: Transform, batch: Tensor, name: str, first: int = 0) -> Tensor:
+    batch = step.encode(batch)
     advice = ": a logarithm needs positive values" if isinstance(step, Log) else ""
-    indices = range(first, first + len(fields))
-    return refuse_non_finite(fields, indices, f"{name} after {type(step).__name__}{advice}")
+    indices = range(first, first + len(batch))
+    return refuse_non_finite(batch, indices, f"{name} after {type(step).__name__}{advice}")
 
 
-def _spread(statistic: Tensor, fields: Tensor) -> Tensor:
-    """A statistic that leads with the channel axis, shaped to broadcast against the fields."""
-    return statistic.to(fields.device).reshape(*statistic.shape, *[1] * (fields.ndim - 1 - statistic.ndim))
+def _spread(statistic: Tensor, batch: Tensor) -> Tensor:
+    """A statistic that leads with the channel axis, shaped to broadcast against the batch."""
+    return statistic.to(batch.device).reshape(*statistic.shape, *[1] * (batch.ndim - 1 - statistic.ndim))

@@ -81,7 +81,7 @@ def test_an_error_on_one_rank_ends_all_with_its_message(job, tmp_path, model, co
         3, tmp_path, *arguments, WHEN="1:2", WHAT="raise MemoryError('out of memory')"
     )
     assert codes == [1, 1, 1]
-    note = r" \(The batch held the fields \[.*\]\.\)" if command == "calibrate" else ""
+    note = r" \(The batch held the samples \[.*\]\.\)" if command == "calibrate" else ""
     counts = [len(re.findall(f"Error: rank 1: out of memory{note}\n", text)) for text in errors]
     assert counts == [1, 1, 1], errors
     assert not [path for path in (tmp_path / "out").iterdir() if path.is_file()]

@@ -82,7 +82,7 @@ def test_fields_are_cached_unless_refused(finished, cache, tmp_path):
 def test_every_scenario_runs(name, tmp_path, monkeypatch):
     few = experiment.Settings(width=8, calibration_fields=12, test_fields=8, training_fields=12)
     monkeypatch.setitem(experiment.PRESETS, "quick", few)
-    with pytest.warns(UserWarning, match="too few fields to tune"):
+    with pytest.warns(UserWarning, match="too few samples to tune"):
         result = picp("run", name, "--out", tmp_path, "--resolution", 6, "--epochs", 1, "--device", "cpu")
     assert result.exit_code == 0, result.output
     metrics = json.loads((tmp_path / "metrics.json").read_text())

@@ -12,12 +12,12 @@ GUARANTEES = ["marginal", "pointwise", "simultaneous", pf.Fraction(0.7)]
 each_guarantee = pytest.mark.parametrize("guarantee", GUARANTEES, ids=str)
 
 
-def by_definition(fields, alpha, guarantee, weights=None, weight=1):
-    """The smallest score whose cumulative weight reaches 1 - α of all, the new field's `weight` included.
+def by_definition(samples, alpha, guarantee, weights=None, weight=1):
+    """The smallest score whose cumulative weight reaches 1 - α of all, the new sample's `weight` included.
 
-    `fields` are rows of scores, with NaN for those that do not count. A row's scores share its weight.
+    `samples` are rows of scores, with NaN for those that do not count. A row's scores share its weight.
     """
-    weights = [1] * len(fields) if weights is None else [*map(Fraction, weights)]
+    weights = [1] * len(samples) if weights is None else [*map(Fraction, weights)]
 
     def reach(rows):
         rows = [([s for s in row if not math.isnan(s)], w) for row, w in zip(rows, weights, strict=True)]
@@ -28,15 +28,15 @@ def by_definition(fields, alpha, guarantee, weights=None, weight=1):
         return math.inf
 
     if guarantee == "marginal":
-        return reach(fields)
+        return reach(samples)
     if guarantee == "pointwise":
-        return [reach([[s] for s in column]) for column in zip(*fields, strict=True)]
-    ordered = [sorted(s for s in row if not math.isnan(s)) for row in fields]
+        return [reach([[s] for s in column]) for column in zip(*samples, strict=True)]
+    ordered = [sorted(s for s in row if not math.isnan(s)) for row in samples]
     gamma = 1 if guarantee == "simultaneous" else Fraction(7, 10)  # that of GUARANTEES
     return reach([[row[math.ceil(gamma * len(row)) - 1]] for row in ordered])
 
 
-class Walls:
+class Boundary:
     """The first `count` points of a line are prescribed."""
 
     def __init__(self, count):

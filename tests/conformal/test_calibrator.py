@@ -8,9 +8,8 @@ import pytest
 import torch
 
 import picp_fast as pf
-from picp_fast._utils.group import Group
-from picp_fast.conformal.streaming import table
-from picp_fast.conformal.streaming.counting import Census, Pool, Target, pooled_quantile
+from picp_fast.conformal.engine import store
+from picp_fast.conformal.engine.quantile import Pool, quantile
 from tests.conformal.support import by_definition, each_guarantee
 from tests.ops.support import VALUES
 
@@ -20,8 +19,8 @@ held_and_spilled = pytest.mark.parametrize("limit", [2**29, 2000, 0], ids=["held
 
 @pytest.fixture(autouse=True)
 def _small_blocks(monkeypatch):
-    monkeypatch.setattr(table, "_SMALLEST_BLOCK", 2000)
-    monkeypatch.setattr(table, "_WORTH_SKIPPING", 50)
+    monkeypatch.setattr(store, "_SMALLEST_BLOCK", 2000)
+    monkeypatch.setattr(store, "_WORTH_SKIPPING", 50)
 
 
 def streamed(calibrator, scores, **columns):
@@ -81,8 +80,8 @@ def test_grids_and_types_may_differ(guarantee, limit):
     calibrator = pf.Calibrator(0.2, guarantee, limit)
     for part in parts:
         calibrator.update(part)
-    fields = [field.flatten().tolist() for part in parts for field in part]
-    assert calibrator.quantile().item() == by_definition(fields, 0.2, guarantee)
+    samples = [sample.flatten().tolist() for part in parts for sample in part]
+    assert calibrator.quantile().item() == by_definition(samples, 0.2, guarantee)
 
 
 @each_guarantee
@@ -109,9 +108,9 @@ def test_it_copies_the_scores_and_goes_on_after_a_quantile_or_an_error(limit):
 
 @each_guarantee
 @held_and_spilled
-def test_too_few_fields_give_infinity(guarantee, limit):
+def test_too_few_samples_give_infinity(guarantee, limit):
     calibrator = pf.Calibrator([0.05, 0.5], guarantee, limit).update(torch.rand(18, 50))
-    with pytest.warns(UserWarning, match="at least 19 calibration fields, got 18"):
+    with pytest.warns(UserWarning, match="at least 19 calibration samples, got 18"):
         infinite, finite = calibrator.quantile()
     assert infinite.isinf().all()
     assert finite.isfinite().all()
@@ -132,14 +131,9 @@ def test_a_users_guarantee_gets_all_the_scores():
 def test_counts_pass_32_bits():
     block, repeats = torch.zeros(1, 1, 2**22), 1100
     block[..., -1000:] = torch.arange(1, 1001)
-    pool = Pool(
-        lambda: [block] * repeats,
-        [Census(1, torch.tensor([[2**22]]), None)] * repeats,
-        torch.ones(1),
-        Group(),
-    )
+    pool = Pool(lambda rows: [block] * repeats, None, (1,), repeats, 2**22, block, room=0)
     alpha = 1 - Fraction((2**22 - 500) * repeats + 1, (repeats + 1) * 2**22)
-    assert pooled_quantile(pool, Target([alpha])).item() == 501
+    assert quantile(pool, [alpha]).item() == 501
 
 
 def open_files_in(folder):
@@ -160,15 +154,15 @@ def test_only_what_does_not_fit_spills_and_it_leaves_nothing(tmp_path):
 
 @pytest.mark.parametrize("room", [100, 5000, 9000], ids=["while moving", "at a batch", "within a batch"])
 def test_a_full_disk_is_named_and_damages_nothing(room, tmp_path, monkeypatch):
-    def write(descriptor, data, offset, write=os.pwrite):
-        if offset >= room:
+    def write(descriptor, data, write=os.write):
+        if (offset := os.lseek(descriptor, 0, os.SEEK_CUR)) >= room:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        return write(descriptor, data[: room - offset], offset)
+        return write(descriptor, data[: room - offset])
 
     scores, calibrator = torch.rand(30, 100), pf.Calibrator(0.1, memory_limit=10_000, spill_folder=tmp_path)
     calibrator.update(scores[:10])
     with monkeypatch.context() as patch:
-        patch.setattr(os, "pwrite", write)
+        patch.setattr(os, "write", write)
         with pytest.raises(OSError, match=f"No space left.*{tmp_path}"):
             calibrator.update(scores[10:])
     assert calibrator.quantile() == pf.conformal_quantile(scores[:10], 0.1)
@@ -185,10 +179,10 @@ S = torch.ones(20, 4)
         (lambda: pf.Calibrator(0.1, memory_limit="1GB"), ValueError, "a number of bytes"),
         (lambda: pf.Calibrator(0.1, memory_limit=-1), ValueError, "a number of bytes"),
         (lambda: pf.Calibrator(0.1, distributed=True), RuntimeError, "init_process_group"),
-        (lambda: pf.Calibrator(0.1).update(S.sum()), ValueError, r"must be \(fields"),
+        (lambda: pf.Calibrator(0.1).update(S.sum()), ValueError, r"must be \(samples"),
         (lambda: pf.Calibrator(0.1).update(S * 1j), TypeError, "real numbers"),
         (lambda: pf.Calibrator(0.1, "pointwise").update(S).update(S[:, 1:]), ValueError, "one grid"),
-        (lambda: pf.Calibrator(0.1).update(S, weights=[1]), ValueError, "one number a field"),
+        (lambda: pf.Calibrator(0.1).update(S, weights=[1]), ValueError, "one number a sample"),
         (lambda: pf.Calibrator(0.1).update(S, weights=-S[:, 0]), ValueError, "sample 0 has a weight"),
         (lambda: pf.Calibrator(0.1).update(S, weights=S[:, 0]).quantile(), ValueError, "go together"),
         (lambda: pf.Calibrator(0.1).update(S, weights=0 * S[:, 0]).quantile(weight=1), ValueError, "zero"),

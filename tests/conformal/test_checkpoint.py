@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import picp_fast as pf
-from picp_fast.conformal.streaming import checkpoint
+from picp_fast.conformal.engine import checkpoint
 from tests.support import contents
 
 X = (torch.arange(100 * 12) * 7 % 31 / 32).view(100, 1, 12)  # the same bits on every machine
@@ -59,9 +59,9 @@ def test_it_resumes_again_and_again_with_any_batch_size(options, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
 
 
-def changed(field):
+def changed(sample):
     y = Y.clone()
-    y[field, 0, 5] += 1e-6
+    y[sample, 0, 5] += 1e-6
     return X, y
 
 
@@ -72,10 +72,10 @@ def changed(field):
         ({"method": "picp"}, "another method"),
         ({"guarantee": "pointwise"}, "another guarantee"),
         ({"physics": pf.Diffusion()}, "another physics"),
-        ({"physics": lambda x, u: 2 * x}, "other data, model or code"),
+        ({"physics": lambda x, u: x**2}, "other data, model or code"),
         ({"model": lambda x: 1.01 * x}, "other data, model or code"),
         ({"model": nn.Linear(12, 12)}, "another model"),
-        ({"data": lambda: (X[:99], Y[:99])}, "another number of fields"),
+        ({"data": lambda: (X[:99], Y[:99])}, "another number of samples"),
         ({"data": lambda: changed(20)}, "other data"),
         ({"data": lambda: changed(45)}, "other data"),
     ],
@@ -95,7 +95,7 @@ def test_it_refuses_another_run_and_keeps_the_checkpoint(options, message, tmp_p
 
 def test_a_stream_that_ends_early_is_refused(tmp_path):
     interrupt(tmp_path, data=stream, lam=1.0)
-    with pytest.raises(ValueError, match="with more fields"):
+    with pytest.raises(ValueError, match="with more samples"):
         calibrate(tmp_path, data=lambda: iter([(X[:20], Y[:20])]), lam=1.0)
 
 
@@ -110,7 +110,7 @@ def test_damage_is_noticed(name, damage, tmp_path):
         calibrate(tmp_path)
 
 
-@pytest.mark.parametrize("call", ["pwrite", "fsync"])
+@pytest.mark.parametrize("call", ["write", "fsync"])
 def test_a_full_disk_is_named_and_the_run_resumes_once_there_is_room(call, tmp_path, monkeypatch):
     def full(*arguments):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

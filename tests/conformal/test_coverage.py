@@ -1,4 +1,4 @@
-"""Seeded simulations of each promise, on fields whose points depend strongly on each other."""
+"""Seeded simulations of each promise, on samples whose points depend strongly on each other."""
 
 import math
 
@@ -11,7 +11,7 @@ ALPHA, POINTS = 0.1, 32
 
 
 def errors(*shape):
-    """Most of a field's error is one number that all its points share."""
+    """Most of a sample's error is one number that all its points share."""
     return 0.95 * torch.randn(*shape, 1) + 0.3 * torch.randn(*shape, POINTS)
 
 
@@ -21,8 +21,8 @@ def simulate(trial, trials):
     return outcomes.mean().item(), 3 * outcomes.std().item() / math.sqrt(trials)
 
 
-def assert_valid_and_tight(mean, noise, fields):
-    assert 1 - ALPHA - noise <= mean <= 1 - ALPHA + 1 / (fields + 1) + noise
+def assert_valid_and_tight(mean, noise, samples):
+    assert 1 - ALPHA - noise <= mean <= 1 - ALPHA + 1 / (samples + 1) + noise
 
 
 each_promise = pytest.mark.parametrize(
@@ -37,20 +37,20 @@ each_promise = pytest.mark.parametrize(
 )
 
 
-@pytest.mark.parametrize("fields", [10, 20, 200])
+@pytest.mark.parametrize("samples", [10, 20, 200])
 @each_promise
-def test_each_promise_is_kept(guarantee, kept, fields):
+def test_each_promise_is_kept(guarantee, kept, samples):
     def trial():
-        q = pf.conformal_quantile(errors(fields).abs(), ALPHA, guarantee)
+        q = pf.conformal_quantile(errors(samples).abs(), ALPHA, guarantee)
         return kept(errors(100).abs() <= q).float().mean()
 
-    assert_valid_and_tight(*simulate(trial, 1000), fields)
+    assert_valid_and_tight(*simulate(trial, 1000), samples)
 
 
-@pytest.mark.parametrize("fields", [10, 20])
-def test_the_rank_that_treats_points_as_exchangeable_breaks_the_promise(fields):
+@pytest.mark.parametrize("samples", [10, 20])
+def test_the_rank_that_treats_points_as_exchangeable_breaks_the_promise(samples):
     def trial():
-        q = pf.conformal_quantile(errors(fields).abs().flatten(), ALPHA)  # each point as a field of its own
+        q = pf.conformal_quantile(errors(samples).abs().flatten(), ALPHA)  # each point as a sample of its own
         return (errors(100).abs() <= q).float().mean()
 
     mean, noise = simulate(trial, 1000)
@@ -58,7 +58,7 @@ def test_the_rank_that_treats_points_as_exchangeable_breaks_the_promise(fields):
 
 
 class Memoriser:
-    """Fits its fields perfectly and no others: it would cover nothing if the quantile saw those fields."""
+    """Fits its samples perfectly and no others: it would cover nothing if the quantile saw those samples."""
 
     tunes = True
 
@@ -67,12 +67,12 @@ class Memoriser:
         return lambda evidence: torch.where(torch.isin(evidence.x, seen), 1e9, 1.0)
 
 
-def heteroscedastic(fields):
-    x = torch.randn(fields, 1, POINTS)
-    return x, errors(fields, 1) * (0.2 + x.abs())
+def heteroscedastic(samples):
+    x = torch.randn(samples, 1, POINTS)
+    return x, errors(samples, 1) * (0.2 + x.abs())
 
 
-def test_the_quantile_never_sees_the_tuning_fields():
+def test_the_quantile_never_sees_the_tuning_samples():
     predictor = pf.ConformalPredictor(torch.zeros_like, alpha=ALPHA, method=Memoriser())
 
     def trial():
@@ -83,16 +83,16 @@ def test_the_quantile_never_sees_the_tuning_fields():
     assert_valid_and_tight(*simulate(trial, 200), predictor.calibration.fields)
 
 
-@pytest.mark.parametrize(("fields", "trials"), [(20, 100), (200, 30)])
+@pytest.mark.parametrize(("samples", "trials"), [(20, 100), (200, 30)])
 @each_promise
-def test_auto_keeps_each_promise(guarantee, kept, fields, trials):
-    """From 200 fields it sets tuning fields apart itself. 20 are too few, so it is given some."""
+def test_auto_keeps_each_promise(guarantee, kept, samples, trials):
+    """From 200 samples it sets tuning samples apart itself. 20 are too few, so it is given some."""
     predictor = pf.ConformalPredictor(torch.zeros_like, lambda x, u: x, ALPHA, guarantee=guarantee)
     used_physics = []
 
     def trial():
-        tuning = heteroscedastic(20) if fields == 20 else None
-        predictor.calibrate(*heteroscedastic(fields), tuning=tuning, batch_size=fields)
+        tuning = heteroscedastic(20) if samples == 20 else None
+        predictor.calibrate(*heteroscedastic(samples), tuning=tuning, batch_size=samples)
         used_physics.append(predictor.calibration.uses_physics)
         x, y = heteroscedastic(500)
         return kept(predictor.predict(x).covers(y)[:, 0]).float().mean()
@@ -104,11 +104,11 @@ def test_auto_keeps_each_promise(guarantee, kept, fields, trials):
 @pytest.mark.filterwarnings("ignore:the quantile is infinite")
 @each_promise
 def test_each_promise_is_kept_under_masks_whose_size_goes_with_the_error(guarantee, kept):
-    """Small fields are the hard ones here, so a quantile that weighed points alike would undercover."""
+    """Small samples are the hard ones here, so a quantile that weighed points alike would undercover."""
 
-    def draw(fields):
-        small = torch.rand(fields, 1) < 0.5
-        return errors(fields).abs() * (1 + 4 * small), ~small | (torch.arange(POINTS) < 4), small
+    def draw(samples):
+        small = torch.rand(samples, 1) < 0.5
+        return errors(samples).abs() * (1 + 4 * small), ~small | (torch.arange(POINTS) < 4), small
 
     def trial():
         scores, mask, _ = draw(20)
@@ -122,8 +122,8 @@ def test_each_promise_is_kept_under_masks_whose_size_goes_with_the_error(guarant
 
 @pytest.mark.parametrize("tuned", [False, True])
 def test_a_simultaneous_band_covers_all_channels_together(tuned):
-    def data(fields):
-        return torch.zeros(fields, 3, POINTS), errors(fields, 3) * torch.tensor([[1e-3], [1], [1e3]])
+    def data(samples):
+        return torch.zeros(samples, 3, POINTS), errors(samples, 3) * torch.tensor([[1e-3], [1], [1e3]])
 
     predictor = pf.ConformalPredictor(torch.zeros_like, None, ALPHA, "standard", "simultaneous")
 

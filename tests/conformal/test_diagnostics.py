@@ -46,6 +46,30 @@ def test_the_summary_says_whether_physics_helped():
     assert "physics" not in str(diagnosed(physics=None)[2])
 
 
+def test_a_gain_that_is_the_maps_is_not_put_down_to_the_physics():
+    x, noise = torch.randn(2, 400, 1, 40)
+    profile = torch.linspace(0.1, 2, 40) ** 2
+    predictor = pf.ConformalPredictor(torch.zeros_like, lambda x, u: profile + 0 * x, method="picp")
+    diagnostics = predictor.calibrate(x[:200], profile * noise[:200]).diagnose(x[200:], profile * noise[200:])
+    assert predictor.calibration.uses_physics
+    assert diagnostics.relative_width < 0.85
+    assert diagnostics.residual.relative_width == pytest.approx(1, abs=0.02)
+    assert not diagnostics.physics_helped
+
+
+def test_widths_are_judged_without_the_tuning_samples():
+    class Memoriser:
+        tunes = True
+
+        def fit(self, tuning):
+            seen = tuning.gather(lambda evidence: evidence.x)
+            return lambda evidence: torch.where(torch.isin(evidence.x, seen), evidence.x.abs() + 1e-3, 1)
+
+    x = torch.randn(200, 1, 40, dtype=torch.float64)
+    predictor = pf.ConformalPredictor(torch.zeros_like, method=Memoriser()).calibrate(x, x)
+    assert predictor.diagnose(x, x).relative_width == pytest.approx(1, rel=1e-5)
+
+
 @pytest.mark.parametrize(("grid", "physics", "panels"), [((9,), None, 4), ((5, 4, 3), lambda x, u: x, 7)])
 def test_the_figure_shows_the_diagnostics(grid, physics, panels):
     _, _, diagnostics = diagnosed(grid, physics, alpha=[0.1, 0.2])

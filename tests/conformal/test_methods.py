@@ -15,8 +15,8 @@ def residual(x, u):
     return x
 
 
-def data(fields, points=24):
-    x = torch.randn(fields, 1, points)
+def data(samples, points=24):
+    x = torch.randn(samples, 1, points)
     return x, sigma(x, None) * torch.randn_like(x)
 
 
@@ -41,7 +41,7 @@ def test_picp_normalized_adds_the_residual_only_where_sigma_leaves_something_to_
     assert not predictor.calibrate(x, y / (0.1 + x.abs())).calibration.uses_physics
 
 
-def test_sigma_has_a_floor_and_a_negative_one_names_its_field():
+def test_sigma_has_a_floor_and_a_negative_one_names_its_sample():
     x = torch.rand(50, 1, 4)
     x[:, :, 0], x[5] = 0, 0
     predictor = pf.ConformalPredictor(torch.zeros_like, method=pf.Normalized(lambda x, prediction: x))
@@ -128,8 +128,8 @@ def test_auto_finds_a_map_a_sigma_or_neither():
         assert width < 0.9
 
 
-def test_a_map_of_few_fields_does_not_fool_auto():
-    """On the fields that it was made from, such a map looks far better than a constant."""
+def test_a_map_of_few_samples_does_not_fool_auto():
+    """On the samples that it was made from, such a map looks far better than a constant."""
     y = torch.randn(25, 1, 500)
     predictor = pf.ConformalPredictor(torch.zeros_like).calibrate(y[5:], y[5:], tuning=(y[:5], y[:5]))
     assert set(predictor.calibration.scale.weights) == {"constant"}
@@ -157,14 +157,14 @@ def test_a_users_solve_scales_and_corrects_the_band_in_any_units(unit):
     assert ((band.center - y).abs() < 0.06 * unit).all()
 
 
-def test_too_few_fields_to_tune_leave_the_centre_and_say_so():
+def test_too_few_samples_to_tune_leave_the_centre_and_say_so():
     method = pf.Multigrid(solve=residual)
     predictor = pf.ConformalPredictor(torch.zeros_like, residual, method=method, correct=True)
     x, y = data(20)
-    with pytest.warns(UserWarning, match="too few fields to tune"):
+    with pytest.warns(UserWarning, match="too few samples to tune"):
         band = predictor.calibrate(x, y).predict(x)
     torch.testing.assert_close(band.upper, pf.conformal_quantile(y.abs(), 0.1).expand_as(x))
-    assert "too few fields to tune" in predictor.summary()
+    assert "too few samples to tune" in predictor.summary()
 
 
 def predictor_with(*arguments, **options):

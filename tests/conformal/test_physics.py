@@ -8,15 +8,15 @@ import picp_fast as pf
 from picp_fast.scenarios import SCENARIOS
 
 
-def surrogate_data(name, resolution, fields=300):
-    """Predictions with a smooth error of a few percent, whose size differs from field to field."""
-    x, y = SCENARIOS[name].generate(fields, resolution=resolution)
-    coarse = torch.randn(*y.shape[:2], *[4] * (y.ndim - 2)) * (0.5 + torch.rand(fields, *[1] * (y.ndim - 1)))
+def surrogate_data(name, resolution, samples=300):
+    """Predictions with a smooth error of a few percent, whose size differs from sample to sample."""
+    x, y = SCENARIOS[name].generate(samples, resolution=resolution)
+    coarse = torch.randn(*y.shape[:2], *[4] * (y.ndim - 2)) * (0.5 + torch.rand(samples, *[1] * (y.ndim - 1)))
     mode = {1: "linear", 2: "bicubic", 3: "trilinear"}[y.ndim - 2]
     prediction = y + 0.02 * y.std() * functional.interpolate(coarse, y.shape[2:], mode=mode)
     return [
         {"x": x[part], "y": y[part], "prediction": prediction[part]}
-        for part in torch.arange(fields).split(200)
+        for part in torch.arange(samples).split(200)
     ]
 
 
@@ -52,7 +52,7 @@ def test_wrong_physics_keeps_the_coverage_costs_no_width_and_is_named(correct):
     result, standard = diagnose(wrong, data, correct=correct), diagnose(None, data, method="standard")
     assert result.metrics.coverage == pytest.approx(0.905, abs=3 * result.metrics.coverage_error)
     assert result.metrics.mean_width < 1.03 * standard.metrics.mean_width
-    assert "did not help on the tuning fields" in result.summary()
+    assert "did not help on the tuning samples" in result.summary()
     assert not result.physics_helped
 
 
@@ -65,12 +65,12 @@ def test_a_band_does_not_depend_on_its_batch(device):
     torch.testing.assert_close(actual.upper.cpu(), expected.upper[1:2])
 
 
-def test_nodes_on_dirichlet_walls_are_prescribed():
+def test_nodes_on_dirichlet_boundary_are_prescribed():
     u = torch.zeros(2, 1, 4, 3)
-    walls = {"x-": pf.Dirichlet(), "x+": pf.Neumann(), "y-": pf.Neumann(), "y+": pf.Dirichlet()}
+    boundary = {"x-": pf.Dirichlet(), "x+": pf.Neumann(), "y-": pf.Neumann(), "y+": pf.Dirichlet()}
     expected = torch.tensor([[1, 1, 1], [0, 0, 1], [0, 0, 1], [0, 0, 1]]).bool()
-    assert torch.equal(pf.Diffusion(boundary=walls, layout="node").prescribed(u, u), expected)
-    assert torch.equal(pf.Elasticity(boundary=walls).prescribed(u, u.repeat(1, 2, 1, 1)), expected)
-    assert not pf.Diffusion(boundary=walls).prescribed(u, u).any()
+    assert torch.equal(pf.Diffusion(boundary=boundary, layout="node").prescribed(u, u), expected)
+    assert torch.equal(pf.Elasticity(boundary=boundary).prescribed(u, u.repeat(1, 2, 1, 1)), expected)
+    assert not pf.Diffusion(boundary=boundary).prescribed(u, u).any()
     burgers = pf.Burgers(0.1, 0.1, boundary=pf.Dirichlet(), layout="node-open")
     assert burgers.prescribed(u[..., 0], u[..., 0].repeat(1, 5, 1)).tolist() == [True, False, False, False]

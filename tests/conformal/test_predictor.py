@@ -17,9 +17,9 @@ def physics(x, u):
     return u - x
 
 
-def data(fields, channels=1, grid=(6, 5)):
+def data(samples, channels=1, grid=(6, 5)):
     """The error grows with the residual, which is x."""
-    x = torch.randn(fields, channels, *grid)
+    x = torch.randn(samples, channels, *grid)
     return x, model(x) + (0.25 + x.abs()) * torch.randn_like(x)
 
 
@@ -57,7 +57,7 @@ def test_a_score_equal_to_q_is_covered(equation, truth_dtype, device):
     y = model(x) + (torch.randn(x.shape, dtype=truth_dtype) * 10 ** torch.randint(5, x.shape) / 100).to(
         device
     )
-    # With one field and α = 1/2, each point's q is its own score.
+    # With one sample and α = 1/2, each point's q is its own score.
     predictor = pf.ConformalPredictor(model, physics=equation, alpha=0.5, guarantee="pointwise", lam=0.3)
     assert predictor.calibrate(x, y).evaluate(x, y).coverage == 1
 
@@ -97,7 +97,7 @@ def test_every_form_of_data_gives_the_same_calibration():
         assert actual.scale == expected.scale
 
 
-def test_tuning_takes_a_scattered_quarter_and_the_model_sees_each_field_once():
+def test_tuning_takes_a_scattered_quarter_and_the_model_sees_each_sample_once():
     seen, tuned = [], []
 
     class Spy:
@@ -118,17 +118,17 @@ def test_tuning_takes_a_scattered_quarter_and_the_model_sees_each_field_once():
     assert all(15 <= count <= 35 for count in torch.tensor(tuned).histc(4, 0, 400))
 
 
-@pytest.mark.parametrize(("fields", "alpha"), [(60, 0.1), (120, 0.05), (120, [0.1, 0.05])])
-def test_too_few_fields_to_tune_give_the_standard_band(fields, alpha):
-    x, y = data(fields)
-    with pytest.warns(UserWarning, match="too few fields to tune"):
+@pytest.mark.parametrize(("samples", "alpha"), [(60, 0.1), (120, 0.05), (120, [0.1, 0.05])])
+def test_too_few_samples_to_tune_give_the_standard_band(samples, alpha):
+    x, y = data(samples)
+    with pytest.warns(UserWarning, match="too few samples to tune"):
         calibration = calibrated(x, y, alpha=alpha).calibration
-    assert (calibration.fields, calibration.tuning_fields) == (fields, 0)
+    assert (calibration.fields, calibration.tuning_fields) == (samples, 0)
     assert torch.equal(calibration.q, calibrated(x, y, alpha=alpha, method="standard").calibration.q)
 
 
 @pytest.mark.filterwarnings("error")
-def test_given_tuning_fields_leave_the_calibration_set_whole():
+def test_given_tuning_samples_leave_the_calibration_set_whole():
     predictor = pf.ConformalPredictor(model, physics, method="picp")
     calibration = predictor.calibrate(*data(20), tuning=data(5)).calibration
     assert (calibration.fields, calibration.tuning_fields) == (20, 5)
@@ -181,12 +181,25 @@ def test_predictions_that_are_already_computed_stand_in_for_the_model():
 
 
 def test_a_rollout_feeds_each_state_back_and_gets_a_band_for_each_step():
-    rollout = pf.Rollout(lambda x: x[:, :1] * x[:, 1:], steps=3)
+    rollout = pf.Rollout(lambda x: x[:, :1] * x[:, 1:], steps=3, history=1)
     x = torch.cat([torch.randn(40, 1, 8), torch.full((40, 1, 8), 2.0)], 1)
     assert torch.equal(rollout(x), x[:, :1] * torch.tensor([[2.0], [4], [8]]))
     y = rollout(x) + torch.randn(40, 1, 8) * torch.tensor([[1.0], [10], [100]])
     first, second, third = pf.ConformalPredictor(rollout, method="standard").calibrate(x, y).calibration.q[0]
     assert (second / first, third / first) == pytest.approx((10, 100), rel=1e-4)
+
+
+def test_a_rollout_keeps_a_history_and_asks_for_its_length():
+    def extrapolate(x):
+        return 2 * x[:, 1:2] - x[:, :1] + x[:, 2:].sum(1, keepdim=True)
+
+    x = torch.tensor([[[0.0], [1], [10]]])
+    assert pf.Rollout(extrapolate, 4, history=2)(x[:, :2]).flatten().tolist() == [2, 3, 4, 5]
+    assert pf.Rollout(extrapolate, 2, history=2)(x).flatten().tolist() == [12, 33]
+    with pytest.raises(ValueError, match="could be past states or constants"):
+        pf.Rollout(extrapolate, 4)(x[:, :2])
+    with pytest.raises(ValueError, match="do not fit in an input of 3"):
+        pf.Rollout(extrapolate, 4, history=4)(x)
 
 
 def test_metrics_of_a_case_worked_by_hand():
@@ -201,9 +214,9 @@ def test_metrics_of_a_case_worked_by_hand():
     assert metrics.interval_score == pytest.approx(4 + 2 / 0.5 * 2 / 4, rel=1e-5)
 
 
-def test_too_few_fields_give_an_infinite_band():
+def test_too_few_samples_give_an_infinite_band():
     x, y = data(5)
-    with pytest.warns(UserWarning, match="at least 9 calibration fields, got 5"):
+    with pytest.warns(UserWarning, match="at least 9 calibration samples, got 5"):
         metrics = calibrated(x, y, lam=1.0).evaluate(x, y)
     assert (metrics.coverage, metrics.mean_width) == (1, math.inf)
 
@@ -237,21 +250,21 @@ def test_a_half_precision_model_gets_float32_bounds():
     assert predictor.predict(x).lower.dtype == torch.float32
 
 
-@pytest.mark.parametrize("field", [44, 45])  # a calibration field and a tuning field
+@pytest.mark.parametrize("sample", [44, 45])  # a calibration sample and a tuning sample
 @pytest.mark.parametrize("place", ["prediction", "y", "residual"])
-def test_a_nan_names_its_field_and_leaves_the_last_calibration(place, field):
+def test_a_nan_names_its_sample_and_leaves_the_last_calibration(place, sample):
     x, y = data(100)
     predictor = pf.ConformalPredictor(model, lambda x, u: torch.where(x == 99, math.nan, x))
     before = predictor.calibrate(x, y).calibration
-    (y if place == "y" else x)[field, 0, 2, 3] = 99 if place == "residual" else math.nan
-    with pytest.raises(ValueError, match=f"sample {field} .*NaN.*{place}"):
+    (y if place == "y" else x)[sample, 0, 2, 3] = 99 if place == "residual" else math.nan
+    with pytest.raises(ValueError, match=f"sample {sample} .*NaN.*{place}"):
         predictor.calibrate(x, y)
     assert predictor.calibration is before
-    with pytest.raises(ValueError, match=f"sample {field} .*NaN.*{place}"):
+    with pytest.raises(ValueError, match=f"sample {sample} .*NaN.*{place}"):
         predictor.evaluate(x, y)
 
 
-def test_a_negative_scale_names_its_field():
+def test_a_negative_scale_names_its_sample():
     class Normalized:
         tunes = False
 
@@ -264,7 +277,7 @@ def test_a_negative_scale_names_its_field():
         pf.ConformalPredictor(model, method=Normalized()).calibrate(x, x)
 
 
-X, Y = torch.ones(20, 1, 4), torch.ones(20, 1, 4)
+X = Y = torch.arange(80.0).view(20, 1, 4)
 
 
 @pytest.mark.parametrize(
@@ -281,7 +294,7 @@ X, Y = torch.ones(20, 1, 4), torch.ones(20, 1, 4)
         (lambda: pf.ConformalPredictor(model).calibrate(X, Y, batch_size=0), ValueError, "at least 1"),
         (lambda: pf.ConformalPredictor(model, torch.dist, lam=1).calibrate(X, Y), ValueError, "physics must"),
         (lambda: pf.ConformalPredictor(None, method="standard").calibrate(X, Y), TypeError, "has no model"),
-        (lambda: pf.ConformalPredictor(None).calibrate(X, Y, prediction=Y[1:]), ValueError, "of 20 fields"),
+        (lambda: pf.ConformalPredictor(None).calibrate(X, Y, prediction=Y[1:]), ValueError, "of 20 samples"),
         (lambda: pf.Rollout(model, 0), ValueError, "steps must be"),
         (lambda: calibrated(X), TypeError, "y is missing"),
         (lambda: calibrated([]), ValueError, "no samples"),
@@ -293,7 +306,7 @@ X, Y = torch.ones(20, 1, 4), torch.ones(20, 1, 4)
         (lambda: calibrated(X, Y, lam=1).predict(X[..., 1:]), ValueError, "one grid only"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:too few fields to tune")
+@pytest.mark.filterwarnings("ignore:too few samples to tune")
 def test_misuse(call, error, message):
     with pytest.raises(error, match=message):
         call()

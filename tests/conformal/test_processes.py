@@ -11,15 +11,15 @@ from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDatas
 
 import picp_fast as pf
 from picp_fast._utils import group
-from picp_fast.conformal.streaming import checkpoint
+from picp_fast.conformal.engine import checkpoint
 from tests.conformal.processes import in_group
 from tests.conformal.support import GUARANTEES
 
-FIELDS = 101
+SAMPLES = 101
 SHARDS = {1: [], 2: [93], 3: [0, 40]}  # uneven, and empty
 
 
-class Walls:
+class Boundary:
     def __call__(self, x, u):
         return x
 
@@ -46,22 +46,24 @@ class Noisy(TensorDataset):
 
 
 def data():
-    x, noise, uniform = torch.randn(3, FIELDS, 2, 40, generator=torch.Generator().manual_seed(0))
+    x, noise, uniform = torch.randn(3, SAMPLES, 2, 40, generator=torch.Generator().manual_seed(0))
     return x, x + (0.2 + x.abs()) * noise * torch.linspace(0.1, 3, 40), uniform < 1.5
 
 
 def predictors(model=torch.zeros_like):
     solve = pf.Auto(solve=lambda x, residual: residual / 2)
-    yield from (pf.ConformalPredictor(model, Walls(), [0.1, 0.3], solve, g, correct=True) for g in GUARANTEES)
+    yield from (
+        pf.ConformalPredictor(model, Boundary(), [0.1, 0.3], solve, g, correct=True) for g in GUARANTEES
+    )
     yield pf.ConformalPredictor(model, method=Method(), guarantee=Guarantee())
-    yield pf.WeightedPredictor(model, Walls(), method="picp", ratio=lambda x: x[:, 0, 0].abs())
+    yield pf.WeightedPredictor(model, Boundary(), method="picp", ratio=lambda x: x[:, 0, 0].abs())
     yield pf.AdaptivePredictor(model, method="standard")
 
 
 def forms(rank, size):
-    """Ways to give the same fields to a group."""
+    """Ways to give the same samples to a group."""
     x, y, _ = data()
-    dataset, own = TensorDataset(x, y), torch.arange(FIELDS).tensor_split(SHARDS[size])[rank]
+    dataset, own = TensorDataset(x, y), torch.arange(SAMPLES).tensor_split(SHARDS[size])[rank]
     sampler = DistributedSampler(dataset, size, rank)
     strided = torch.tensor([*sampler]).split(9)
     return {
@@ -78,9 +80,9 @@ def forms(rank, size):
     }
 
 
-def outcome(predictor, fields, **options):
-    calibration = predictor.calibrate(fields(), **options).calibration
-    metrics = predictor.evaluate(fields(), distributed=options.get("distributed", False))
+def outcome(predictor, samples, **options):
+    calibration = predictor.calibrate(samples(), **options).calibration
+    metrics = predictor.evaluate(samples(), distributed=options.get("distributed", False))
     numbers = (
         calibration.q,
         predictor.predict(data()[0][:2]).upper,
@@ -92,7 +94,7 @@ def outcome(predictor, fields, **options):
 
 def outcomes(rank, size, **options):
     (x, y, mask), result = data(), {}
-    own = torch.arange(FIELDS).tensor_split(SHARDS[size])[rank]
+    own = torch.arange(SAMPLES).tensor_split(SHARDS[size])[rank]
     for guarantee in GUARANTEES:
         for name, columns in {
             "plain": {},
@@ -111,10 +113,10 @@ def outcomes(rank, size, **options):
     for number, predictor in enumerate(predictors()):
         masked = {"x": x[own], "y": y[own], "mask": mask[own]}
         result[number] = outcome(predictor, lambda masked=masked: masked, **options)
-    for name, fields in forms(rank, size).items():
+    for name, samples in forms(rank, size).items():
         for method in "picp", "standard":
             result[name, method] = outcome(
-                pf.ConformalPredictor(torch.zeros_like, Walls(), method=method), fields, **options
+                pf.ConformalPredictor(torch.zeros_like, Boundary(), method=method), samples, **options
             )
     return result
 
@@ -125,7 +127,7 @@ def in_a_group(rank, size):
     predictor.calibrate(forms(rank, size)["sampler"](), distributed=True)
     count = sum(seen)
     noisy = predictor.calibrate(Noisy(*data()[:2]), distributed=True).calibration
-    assert noisy.fields == FIELDS
+    assert noisy.fields == SAMPLES
     return outcomes(rank, size, distributed=True, memory_limit=[0, 2**29, 5000][rank]), count
 
 
@@ -142,7 +144,7 @@ def test_any_sharding_gives_the_bits_of_one_process(size, alone, tmp_path):
     results, seen = zip(*in_group(size, tmp_path / "group", in_a_group), strict=True)
     for result in results:
         assert [name for name in alone if result[name] != alone[name]] == []
-    assert sum(seen) == FIELDS
+    assert sum(seen) == SAMPLES
     assert min(seen) >= 28  # four batches of the loader are dealt at a time
 
 
@@ -202,9 +204,9 @@ def test_an_error_on_one_rank_ends_all_with_its_message_and_the_group_lives_on(t
             "ValueError: all processes need the same alpha, but ranks 0 and 1 differ",
             "ValueError: all processes need the same model, but ranks 0 and 1 differ",
             "ValueError: several processes were given the same batches, which would count twice: give each "
-            'its own part, number the fields by "index", or pass a data set',
-            "ValueError: the processes have fields of shape (2, 38) and (2, 39): a calibration holds for one "
-            "grid only",
+            'its own part, number the samples by "index", or pass a data set',
+            "ValueError: the processes have samples of shape (2, 38) and (2, 39): a calibration holds for "
+            "one grid only",
             "ValueError: the data hold no samples: expected at least one (an iterator can be read only once)",
             None,
             f"FieldError: {where}sample 40 has a NaN or an infinity in its y",
@@ -241,5 +243,5 @@ def test_a_killed_run_resumes_with_the_same_result(size, fatal_call, tmp_path):
     )
     assert quantiles == (expected.calibration.q.tolist(),) * size
     assert summaries == (expected.summary(),) * size
-    assert sum(seen) <= FIELDS - 4 * (fatal_call - 4)  # each stage checks a batch, and one may be short
+    assert sum(seen) <= SAMPLES - 4 * (fatal_call - 4)  # each stage checks a batch, and one may be short
     assert not folder.exists()

@@ -23,29 +23,32 @@ def shuffled(n):
         (9, 1 - 0.9, 9),
         (99, 0.45, 55),  # 56 in floats
         (99, np.float32(0.45), 55),
+        (99, torch.tensor(0.01).item(), 99),
+        (99, 1 - torch.tensor(0.99).item(), 99),
+        (99, 1 - torch.tensor(0.99), 99),
         (2, 1 / 3, 2),
         (999_999, 1 - 0.999999, 999_999),
         (99, 0.0999999999, 91),  # close to 0.1, but not meant as 0.1
     ],
 )
 @pytest.mark.parametrize("guarantee", GUARANTEES, ids=str)
-def test_ranks_with_one_point_in_a_field(n, alpha, rank, guarantee):
+def test_ranks_with_one_point_in_a_sample(n, alpha, rank, guarantee):
     assert pf.conformal_quantile(shuffled(n), alpha, guarantee) == rank
 
 
-def test_the_marginal_rank_counts_fields():
+def test_the_marginal_rank_counts_samples():
     scores = shuffled(200 * 4096).view(200, 64, 64)
     assert pf.conformal_quantile(scores, 0.1) == 740_967  # ⌈0.9 · 201 · 4096⌉
 
 
 def test_each_guarantee_against_its_definition(device):
     scores = torch.randn(29, 5, 4)
-    fields, r = scores.flatten(1).numpy(), 27
+    samples, r = scores.flatten(1).numpy(), 27
     expected = [
-        np.sort(fields, None)[r * 20 - 1],
-        np.sort(fields, 0)[r - 1].reshape(5, 4),
-        np.sort(fields.max(1))[r - 1],
-        np.sort(np.sort(fields, 1)[:, 16 - 1])[r - 1],
+        np.sort(samples, None)[r * 20 - 1],
+        np.sort(samples, 0)[r - 1].reshape(5, 4),
+        np.sort(samples.max(1))[r - 1],
+        np.sort(np.sort(samples, 1)[:, 16 - 1])[r - 1],
     ]
     for guarantee, q in zip(GUARANTEES, expected, strict=True):
         assert np.array_equal(pf.conformal_quantile(scores.to(device), 0.1, guarantee).cpu(), q)
@@ -56,8 +59,8 @@ def test_gamma_is_exact_too():
 
 
 @pytest.mark.parametrize("guarantee", GUARANTEES, ids=str)
-def test_too_few_fields_give_infinity_however_many_points(guarantee):
-    with pytest.warns(UserWarning, match="alpha=0.05 needs at least 19 calibration fields, got 18"):
+def test_too_few_samples_give_infinity_however_many_points(guarantee):
+    with pytest.warns(UserWarning, match="alpha=0.05 needs at least 19 calibration samples, got 18"):
         q = pf.conformal_quantile(torch.rand(18, 500), 0.05, guarantee)
     assert (q == math.inf).all()
 
@@ -81,7 +84,7 @@ def test_a_long_descending_row():
 @pytest.mark.filterwarnings("ignore:the quantile is infinite")
 @pytest.mark.parametrize("alpha", [0.5, 0.001])
 @pytest.mark.parametrize("guarantee", GUARANTEES, ids=str)
-def test_a_nan_score_names_its_field(guarantee, alpha, device):
+def test_a_nan_score_names_its_sample(guarantee, alpha, device):
     scores = torch.rand(20, 30, device=device)
     scores[13, 7] = math.nan
     with pytest.raises(ValueError, match="sample 13 has a NaN score"):
@@ -122,7 +125,7 @@ def test_a_cuda_graph_can_hold_the_quantile():
 
 @pytest.mark.parametrize("n", [30, 57, 200])
 @pytest.mark.parametrize("method", ["standard", "normalized"])
-def test_with_one_point_in_a_field_the_band_is_mapies(n, method):
+def test_with_one_point_in_a_sample_the_band_is_mapies(n, method):
     from mapie.conformity_scores import AbsoluteConformityScore, GammaConformityScore
     from mapie.regression import SplitConformalRegressor
     from sklearn.linear_model import LinearRegression

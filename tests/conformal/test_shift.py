@@ -7,15 +7,15 @@ import pytest
 import torch
 
 import picp_fast as pf
-from tests.conformal.support import Walls
+from tests.conformal.support import Boundary
 
 GUARANTEES = ["marginal", "pointwise", "simultaneous", pf.Fraction(0.75)]
 
 
-def data(fields, mean=0.0, channels=1):
+def data(samples, mean=0.0, channels=1):
     """The error grows with the one number in x, and its points depend on each other."""
-    x = (mean + torch.randn(fields, 1, 1)).expand(-1, channels, 8)
-    return x, (0.9 * torch.randn(fields, channels, 1) + 0.4 * torch.randn(x.shape)) * x.exp()
+    x = (mean + torch.randn(samples, 1, 1)).expand(-1, channels, 8)
+    return x, (0.9 * torch.randn(samples, channels, 1) + 0.4 * torch.randn(x.shape)) * x.exp()
 
 
 def ratio(x):
@@ -50,7 +50,7 @@ def test_weights_restore_each_promise_under_a_known_shift(guarantee):
     assert 0.9 - 0.3 * spread[1] < weighted < 0.93  # three standard errors of 100 trials
 
 
-@pytest.mark.parametrize("physics", [None, Walls(2)], ids=["plain", "walls"])
+@pytest.mark.parametrize("physics", [None, Boundary(2)], ids=["plain", "boundary"])
 @pytest.mark.parametrize("guarantee", GUARANTEES, ids=str)
 def test_equal_weights_give_the_plain_band(guarantee, physics):
     (x, y), mask = data(59, channels=2), torch.rand(59, 2, 8) < 0.9
@@ -61,7 +61,7 @@ def test_equal_weights_give_the_plain_band(guarantee, physics):
     assert torch.equal(weighted.predict(x, 0.3).upper, plain.predict(x, 0.3).upper)
 
 
-def test_each_new_field_gets_its_own_q():
+def test_each_new_sample_gets_its_own_q():
     scores = torch.tensor([1.0, 2, 3, 4]).view(4, 1, 1)
     predictor = make(pf.WeightedPredictor, alpha=0.5, ratio=torch.flatten).calibrate(scores, scores)
     with pytest.warns(UserWarning, match="ratio is too large"):  # the cumulative weights are 1, 3, 6 and 10
@@ -78,8 +78,8 @@ def test_an_adaptive_band_keeps_its_long_run_promise_under_drift(guarantee, dela
     x, y = data(steps, channels=2)
     y = y * torch.linspace(0, 6, steps).exp().view(-1, 1, 1)
     waiting, covered = deque(), []
-    for field, truth in zip(x.split(1), y.split(1), strict=True):
-        waiting.append((band := adaptive.predict(field), truth))
+    for sample, truth in zip(x.split(1), y.split(1), strict=True):
+        waiting.append((band := adaptive.predict(sample), truth))
         covered.append(band.covers(truth))
         if len(waiting) > delay:
             adaptive.update(*waiting.popleft())
@@ -89,22 +89,22 @@ def test_an_adaptive_band_keeps_its_long_run_promise_under_drift(guarantee, dela
 
 def test_the_working_level_follows_each_channels_misses_to_infinite_and_empty_bands():
     ones = torch.ones(19, 2, 4)
-    predictor = make(pf.AdaptivePredictor, alpha=0.5, rate=0.5).calibrate(ones, ones)
+    predictor = make(pf.AdaptivePredictor, alpha=0.5, rate=0.5).calibrate(ones, ones, allow_identical=True)
     y = torch.tensor([[[9.0, 9, 9, 9], [0, 0, 0, math.nan]]] * 2)
     predictor.update(predictor.predict(ones[:2]), y, mask=~y.isnan())
     assert predictor.working_alpha.tolist() == [0, 1]
     assert predictor.predict(ones[:1]).width[0, :, 0].tolist() == [math.inf, 0]
-    assert predictor.calibrate(ones, ones).working_alpha.tolist() == [0.5, 0.5]
+    assert predictor.calibrate(ones, ones, allow_identical=True).working_alpha.tolist() == [0.5, 0.5]
 
 
 def test_new_scores_replace_the_oldest():
     ones = torch.ones(19, 1, 4)
-    predictor = make(pf.AdaptivePredictor, rate=1e-3).calibrate(ones, ones)
+    predictor = make(pf.AdaptivePredictor, rate=1e-3).calibrate(ones, ones, allow_identical=True)
     predictor.update(predictor.predict(ones), ones / 4)
     torch.testing.assert_close(predictor.predict(ones).upper, ones / 4)
 
 
-X, Y = torch.ones(20, 1, 4), torch.ones(20, 1, 4)
+X = Y = torch.linspace(0, 1, 80).view(20, 1, 4)
 
 
 @pytest.mark.parametrize(

@@ -25,8 +25,8 @@ def network():
     return module
 
 
-def data(fields=80):
-    x = torch.rand(fields, 1, *GRID)
+def data(samples=80):
+    x = torch.rand(samples, 1, *GRID)
     return x, PHYSICS.solve(x) + 0.01 * torch.randn_like(x)
 
 
@@ -77,8 +77,10 @@ def test_other_weights_are_refused_even_if_they_changed_before_saving(tmp_path):
     model = network()
     predictor = pf.ConformalPredictor(model, method="standard").calibrate(*data())
     original = copy.deepcopy(model)
-    model[0].bias.data += 1e-6
     predictor.save(tmp_path / "c")
+    model[0].bias.data += 1e-6
+    with pytest.raises(ValueError, match="other weights"):
+        predictor.save(tmp_path / "c")
     with pytest.raises(ValueError, match="other weights"):
         pf.ConformalPredictor.load(tmp_path / "c", model)
     assert pf.ConformalPredictor.load(tmp_path / "c", nn.Sequential(original)).calibration.fields == 80
@@ -158,9 +160,9 @@ def test_damaged_and_foreign_files(tmp_path):
         pf.ConformalPredictor.load(path, network())
 
 
-def ramp(fields):
+def ramp(samples):
     """Small integers over a power of two, so that the inputs have the same bits on every machine."""
-    return (torch.arange(fields * 30) * 7 % 31 / 32).view(fields, 1, *GRID)
+    return (torch.arange(samples * 30) * 7 % 31 / 32).view(samples, 1, *GRID)
 
 
 def test_version_1_files_give_the_bands_that_they_gave():
@@ -176,6 +178,18 @@ def test_version_1_files_give_the_bands_that_they_gave():
         assert (band.center.mean().item(), band.width.mean().item()) == pytest.approx(
             (center, width), rel=1e-4
         )
+
+
+@pytest.mark.filterwarnings("ignore:these weights do not record the grid")
+def test_version_2_files_of_a_padded_model_and_of_plain_functions_give_the_bands_that_they_gave():
+    padded = pf.Surrogate.load(STORED.parents[1] / "training/stored/surrogate-2.safetensors")
+    x = (torch.arange(24) * 5 % 13 + 1.0).view(1, 2, 4, 3)
+    for name, model, code, expected in [
+        ("padded", padded, {}, (19.391966, 39.316654)),
+        ("function", lambda x: 3 * x[:, :1], {"physics": lambda x, u: u - x[:, 1:]}, (20.5, 127.384766)),
+    ]:
+        band = pf.ConformalPredictor.load(STORED / f"{name}-2.safetensors", model, **code).predict(x)
+        assert (band.center.mean().item(), band.width.mean().item()) == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_version_2_file_gives_the_band_that_it_gave():

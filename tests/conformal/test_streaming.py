@@ -7,11 +7,10 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import picp_fast as pf
-from picp_fast.conformal.calibration import Scores, quantile
-from picp_fast.conformal.fitting import sketch
-from picp_fast.conformal.reading import fields
-from picp_fast.conformal.streaming import table
-from tests.conformal.support import Walls, by_definition, each_guarantee
+from picp_fast.conformal import sketch
+from picp_fast.conformal.engine import samples, store
+from picp_fast.conformal.guarantees import Pooling
+from tests.conformal.support import Boundary, by_definition, each_guarantee
 
 
 def data(count, channels=1, grid=(20,)):
@@ -27,14 +26,14 @@ def predictor(model=torch.zeros_like, physics=lambda x, u: x, **options):
 @pytest.mark.parametrize("share", [0.3, 0.9, None], ids=["sparse masks", "masks", "no mask"])
 @pytest.mark.filterwarnings("ignore:the quantile is infinite")
 def test_spilled_scores_give_the_q_of_scores_in_memory(guarantee, share, monkeypatch):
-    monkeypatch.setattr(table, "_SMALLEST_BLOCK", 1000)
+    monkeypatch.setattr(store, "_SMALLEST_BLOCK", 1000)
     (x, y), mask = data(60, 2), None
     if share:
         mask = (torch.rand(x.shape) < share).index_fill_(2, torch.tensor(15), True)
         mask[:9, 1, :10] = False
-    standard = predictor(physics=Walls(10), method="standard", guarantee=guarantee, alpha=[0.1, 0.4])
-    scores = Scores(y.abs() if mask is None else y.abs() * mask, mask)
-    expected = quantile(scores, standard.guarantee, standard._alphas, Walls(10).prescribed(x, x))
+    standard = predictor(physics=Boundary(10), method="standard", guarantee=guarantee, alpha=[0.1, 0.4])
+    pooling = Pooling(standard.guarantee, Boundary(10).prescribed(x, x))
+    expected = pooling.of_scores(y.abs(), mask, standard._alphas)
     for limit in 0, 2**29:
         assert torch.equal(standard.calibrate(x, y, mask=mask, memory_limit=limit).calibration.q, expected)
 
@@ -87,7 +86,7 @@ def test_any_source_order_batching_and_limit_give_the_same_bits(guarantee):
         assert torch.equal(actual.scale.error_map, expected.scale.error_map)
 
 
-def test_large_fields_give_the_same_bits_on_any_threads_and_in_any_batches(set_threads):
+def test_large_samples_give_the_same_bits_on_any_threads_and_in_any_batches(set_threads):
     (x, y), results = data(9, grid=(40_001,)), []
     for threads, batch_size in (1, 1), (2, 1), (3, 4):
         set_threads(threads)
@@ -99,10 +98,10 @@ def test_large_fields_give_the_same_bits_on_any_threads_and_in_any_batches(set_t
     assert results[0] == results[1] == results[2]
 
 
-def test_tuning_fields_run_first_and_about_one_value_a_point_is_stored(monkeypatch):
+def test_tuning_samples_run_first_and_about_one_value_a_point_is_stored(monkeypatch):
     order, reports, stored = [], [], []
-    append = table.Table.append
-    monkeypatch.setattr(table.Table, "append", lambda *a: stored.append(append(*a)) or stored[-1])
+    append = store.Store.append
+    monkeypatch.setattr(store.Store, "append", lambda *a: stored.append(append(*a)) or stored[-1])
     x, y = data(80, grid=(300, 300))
     x[:, 0, 0, 0] = torch.arange(80)
 
@@ -118,18 +117,18 @@ def test_tuning_fields_run_first_and_about_one_value_a_point_is_stored(monkeypat
     assert max(map(len, order)) == 2**21 // 90_000
     order = sum(order, [])  # noqa: RUF017
     assert order == sorted(order[:count]) + sorted(order[count:]) != sorted(order) == list(range(80))
-    assert y.nbytes < sum(rows.end - rows.offset for rows in stored) < 1.02 * y.nbytes
+    assert y.nbytes <= sum(rows.end - rows.offset for rows in stored) < 1.02 * y.nbytes
     assert reports[-1] == (80, 80)
 
 
-def test_tuning_takes_no_more_fields_than_it_can_use(monkeypatch):
-    monkeypatch.setattr(fields, "_MOST_TUNING_FIELDS", 30)
+def test_tuning_takes_no_more_samples_than_it_can_use(monkeypatch):
+    monkeypatch.setattr(samples, "_MOST_TUNING_SAMPLES", 30)
     calibration = predictor().calibrate(*data(400)).calibration
     assert (calibration.fields, calibration.tuning_fields) == (370, 30)
 
 
 def test_a_sketch_finds_the_extremes_that_a_sample_would_miss(monkeypatch):
-    """σ marks the one bad point of each field, which a simultaneous band must cover."""
+    """σ marks the one bad point of each sample, which a simultaneous band must cover."""
     x = torch.ones(100, 1, 20_000).index_fill_(2, torch.tensor(7), 50)
     y = x * (torch.rand_like(x) + 1)
 
@@ -156,17 +155,17 @@ def test_a_users_method_may_build_on_a_built_in_one():
     assert torch.equal(2 * mine.q, built_in.q)
 
 
-def test_errors_name_the_field_by_its_place_in_the_data_set():
+def test_errors_name_the_sample_by_its_place_in_the_data_set():
     x, y = data(100)
     y[61, 0, 3] = math.inf
     with pytest.raises(pf.conformal.FieldError, match="sample 61 has a NaN or an infinity in its y"):
         predictor().calibrate(DataLoader(Lazy(x, y), 8, shuffle=True))
-    ragged = [field[:, 1:] if index == 37 else field for index, field in enumerate(x)]
+    ragged = [sample[:, 1:] if index == 37 else sample for index, sample in enumerate(x)]
     with pytest.raises(pf.conformal.FieldError, match=r"sample 37 has the shape \(1, 19\)"):
         predictor(lam=1.0).calibrate(Lazy(ragged, ragged))
 
 
-def test_the_relative_error_is_that_of_each_field_within_its_mask():
+def test_the_relative_error_is_that_of_each_sample_within_its_mask():
     x, y = data(20, 2)
     metrics = predictor(torch.sin, lam=1.0).calibrate(x, y).evaluate(x, y, mask=torch.arange(20) < 15)
     errors, sizes = (values[..., :15].flatten(1).norm(dim=1) for values in (x.sin() - y, y))

@@ -44,6 +44,18 @@ def test_a_resumed_run_has_the_bits_of_an_uninterrupted_one(tmp_path, data, make
         assert epochs == [3, 4]
 
 
+def test_a_trained_model_does_not_resume_the_run_of_another(tmp_path, data):
+    for name in "ab":
+        train(fno(), *data).save(tmp_path / name)
+    options = {"checkpoint": tmp_path / "state"}
+    with pytest.raises(KeyboardInterrupt):
+        train(pf.Surrogate.load(tmp_path / "a"), *data, on_epoch=stop_after(2), **options)
+    with pytest.raises(ValueError, match="it started from other weights"):
+        train(pf.Surrogate.load(tmp_path / "b"), *data, **options)
+    resumed, expected = (train(pf.Surrogate.load(tmp_path / "a"), *data, **given) for given in (options, {}))
+    torch.testing.assert_close(tensors_of(resumed), tensors_of(expected), rtol=0, atol=0)
+
+
 def test_the_interrupted_surrogate_itself_resumes(tmp_path, data):
     surrogate = pf.Surrogate(fno(), pf.Normalize(per_point=True), pf.Normalize())
     expected = train(copy.deepcopy(surrogate), *data)

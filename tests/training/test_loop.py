@@ -125,7 +125,7 @@ def test_a_last_step_that_ruins_the_weights_is_an_error_and_is_not_saved(data, t
         ({"model": torch.sin}, TypeError, "parameters to train"),
         ({"x": torch.ones(23, 2, 6, 5).numpy()}, TypeError, "x to be a real torch.Tensor, got ndarray"),
         ({"x": torch.ones(23, 2)}, ValueError, r"x shaped \(batch, channels, \*grid\)"),
-        ({"x": torch.ones(22, 2, 6, 5)}, ValueError, "same, nonzero number of fields"),
+        ({"x": torch.ones(22, 2, 6, 5)}, ValueError, "same, nonzero number of samples"),
         ({"y": torch.ones(23, 6, 5)}, ValueError, r"\(5, 1, 6, 5\)"),
         ({"y": torch.ones(23, 1, 1, 5)}, ValueError, r"the truth \(5, 1, 1, 5\)"),
     ],

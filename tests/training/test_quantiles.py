@@ -29,7 +29,8 @@ def test_training_finds_the_quantiles_in_physical_units_and_cqr_calibrates_them(
     for part, z in zip(surrogate(x).chunk(3, 1), (-1.645, 0, 1.645), strict=True):
         assert ((part - 50) / size - z).abs().mean() < 0.1
 
-    metrics = pf.ConformalPredictor(surrogate, method="cqr").calibrate(x[100:], y[100:]).evaluate(x, y)
+    x, y = x[100:], y[100:]
+    metrics = pf.ConformalPredictor(surrogate, method="cqr").calibrate(x, y).evaluate(x, y)
     assert metrics.coverage == pytest.approx(0.91, abs=0.01)
     assert "sigma" in pf.ConformalPredictor(surrogate).calibrate(x, y).calibration.scale.weights
 

@@ -3,11 +3,14 @@
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
 
 import picp_fast as pf
 from picp_fast._utils.hashes import sample_hashes
 from tests.support import relative_error
+
+pytestmark = pytest.mark.filterwarnings("ignore:these weights do not record the grid")
 
 STORED = Path(__file__).parent / "stored"
 # Small integers, so that the data have the same bits on every machine.
@@ -38,7 +41,7 @@ def test_a_version_1_surrogate_predicts_as_it_did():
     assert relative_error(surrogate(X)[0, 0], PREDICTION) < 1e-5
 
 
-def test_a_version_2_surrogate_also_knows_its_training_fields():
+def test_a_version_2_surrogate_also_knows_its_training_samples():
     surrogate = pf.Surrogate.load(STORED / "surrogate-2.safetensors")
     assert relative_error(surrogate(X)[0, 0], PREDICTION) < 1e-5
     assert torch.equal(surrogate.trained_on, sample_hashes(Y).unique())

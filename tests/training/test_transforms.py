@@ -74,7 +74,7 @@ def test_log_leaves_other_channels_and_their_gradients_alone():
         (lambda: pf.Normalize([0], [1]).encode(torch.ones(1, 3, 4)), ValueError, r"\(batch, 1, \*grid\)"),
         (lambda: pf.Normalize(0, [[1, 1]]).encode(torch.ones(1, 1, 4)), ValueError, r"\(batch, 1, 2\)"),
         (lambda: pf.Normalize(0, [[1, 1]]).encode(torch.ones(1, 1, 2, 2)), ValueError, r"\(batch, 1, 2\)"),
-        (lambda: pf.Log([2]).encode(torch.ones(1, 2, 4)), ValueError, "channel 2, but the fields have 2"),
+        (lambda: pf.Log([2]).encode(torch.ones(1, 2, 4)), ValueError, "channel 2, but the samples have 2"),
         (lambda: pf.Surrogate(nn.Identity(), [pf.ChannelsLast(), pf.Log()]), ValueError, "must come last"),
         (lambda: pf.Surrogate(nn.Identity(), "log"), TypeError, "expected a transform"),
         (lambda: pf.Surrogate(nn.Identity(), pf.Log), TypeError, "expected a transform"),

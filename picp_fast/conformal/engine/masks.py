@@ -2,20 +2,14 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from picp_fast._utils.checks import refuse_samples
+from picp_fast.conformal.engine.arithmetic import flat
 
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def within(mask: Tensor | None, region: Tensor | None, like: Tensor) -> Tensor | None:
-    """The points in both. `region` is the same for all fields."""
-    if region is None:
-        return mask
-    region = region.to(like.device).expand_as(like)
-    return region if mask is None else mask & region
 
 
 def filled(values: Tensor, mask: Tensor | None, outside: Tensor | float) -> Tensor:
@@ -30,19 +24,14 @@ def filled(values: Tensor, mask: Tensor | None, outside: Tensor | float) -> Tens
     return differences.mul_(mask.view(torch.uint8).to(other.dtype)).bitwise_xor_(other).view(values.dtype)
 
 
-def count_points(mask: Tensor) -> Tensor:
-    """(fields, channels) from (fields, channels, *grid)."""
-    return mask.reshape(*mask.shape[:2], mask.shape[2:].numel()).count_nonzero(2)
-
-
-def refuse_empty_masks(mask: Tensor, indices: Sequence[int]) -> None:
-    """`mask` is (fields, channels, *grid)."""
-    has_points = mask.reshape(*mask.shape[:2], -1).view(torch.uint8).amax(2)  # `any` is not vectorised
+def refuse_empty_masks(mask: Tensor, indices: Sequence[int] | np.ndarray) -> None:
+    """`mask` is (samples, channels, *grid)."""
+    has_points = flat(mask).view(torch.uint8).amax(2)  # `any` is not vectorised
     refuse_samples(has_points == 0, indices, "has a channel with no point in its mask")
 
 
 def checked_mask(mask: object, shape: Sequence[int]) -> Tensor:
-    """`mask` expanded to `shape`, which is (fields, ...). It has all of those axes, or only the last ones."""
+    """`mask` expanded to `shape`, which is (samples, ...). It has all of those axes, or the last ones."""
     if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
         found = getattr(mask, "dtype", type(mask).__name__)
         raise TypeError(f"mask must be a bool tensor, true where a point counts, got {found}")

@@ -1,4 +1,4 @@
-"""A batch of fields, from whatever the user passes as one."""
+"""A batch of samples, from whatever the user passes as one."""
 
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from picp_fast._utils.checks import refuse_non_finite
-from picp_fast.conformal.masks import checked_mask, filled, refuse_empty_masks
+from picp_fast._utils.hashes import bytes_of
+from picp_fast.conformal.engine.masks import checked_mask
 
 Item = Sequence[Tensor] | Mapping[str, Any]
 Data = Tensor | Item | Iterable[Item] | Dataset[Any] | None
 
-_MOST_FIELDS, _MOST_VALUES = 32, 1 << 21
+_MOST_SAMPLES, _MOST_VALUES = 32, 1 << 21
 
 
 class Batch(NamedTuple):
@@ -24,26 +24,29 @@ class Batch(NamedTuple):
     y: Tensor
     mask: Tensor | None  # of the shape of y
     prediction: Tensor | None  # if the user has computed it
-    indices: Sequence[int] = ()  # of its fields, in the user's data
-    origin: int = 0  # what turns them into ids, which number the fields of all processes
+    indices: Sequence[int] = ()  # of its samples, in the user's data
+    offset: int = 0  # what turns them into ids, which number the samples of all processes
 
     @property
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in self._asdict().items() if isinstance(value, Tensor)}
 
     @property
-    def ids(self) -> Tensor:
-        return torch.from_numpy(np.array(self.indices, np.int64) + self.origin)
+    def ids(self) -> np.ndarray:
+        indices = self.indices
+        if isinstance(indices, range):
+            return np.arange(indices.start, indices.stop, indices.step) + self.offset
+        return np.array(indices, np.int64) + self.offset
 
     @property
     def default_size(self) -> int:
-        """Of batches of such fields. Where no model runs, their values alone limit them."""
+        """Of batches of such samples. Where no model runs, their values alone limit them."""
         values = max(self.x.shape[1:].numel(), self.y.shape[1:].numel(), 1)
-        return max(fields_at_once(values), 0 if self.prediction is None else _MOST_VALUES // 2 // values)
+        return max(samples_at_once(values), 0 if self.prediction is None else _MOST_VALUES // 2 // values)
 
     def map(self, function: Callable[[Tensor], Tensor], indices: Sequence[int]) -> "Batch":
-        mask, prediction = (None if t is None else function(t) for t in (self.mask, self.prediction))
-        return Batch(function(self.x), function(self.y), mask, prediction, indices, self.origin)
+        changes: dict[str, Any] = {name: function(values) for name, values in self.tensors.items()}
+        return self._replace(indices=indices, **changes)
 
     def rows(self, start: int, stop: int | None) -> "Batch":
         return self.map(itemgetter(slice(start, stop)), self.indices[start:stop])
@@ -52,29 +55,21 @@ class Batch(NamedTuple):
         size, count = batch_size or self.default_size, len(self.y)
         return (self if size >= count else self.rows(start, start + size) for start in range(0, count, size))
 
-    def truth_for(self, prediction: Tensor) -> tuple[Tensor, Tensor | None]:
-        """y and the mask, checked and on the prediction's device. Outside the mask, y may hold anything."""
-        if prediction.shape != self.y.shape:
-            raise ValueError(
-                f"y must have the prediction's shape {tuple(prediction.shape)}, got {tuple(self.y.shape)}"
-            )
-        truth = self.y.detach().to(prediction.device, torch.promote_types(self.y.dtype, prediction.dtype))
-        mask = None
-        refuse_non_finite(prediction, self.indices, "prediction")
-        if self.mask is not None:
-            mask = self.mask.to(prediction.device, copy=True)  # it is kept, and a loader may refill it
-            refuse_empty_masks(mask, self.indices)
-            truth = filled(truth, mask, prediction)
-        return refuse_non_finite(truth, self.indices, "y"), mask
+    def checksums(self, before: Mapping[str, int]) -> dict[str, int]:
+        """Of each part of the samples so far, however they were batched."""
+        parts = self.tensors | {"ids": torch.from_numpy(self.ids)}
+        return {**before} | {
+            name: zlib.crc32(bytes_of(t).data, before.get(name, 0)) for name, t in parts.items()
+        }
 
 
-def fields_at_once(field_values: int) -> int:
-    """The default batch size. A model needs many times the memory of its input."""
-    return min(max(_MOST_VALUES // max(field_values, 1), 1), _MOST_FIELDS)
+def samples_at_once(values: int) -> int:
+    """The default batch size for samples of so many values. A model needs many times their memory."""
+    return min(max(_MOST_VALUES // max(values, 1), 1), _MOST_SAMPLES)
 
 
 def as_batch(item: object, mask: Tensor | None = None, start: int = 0) -> Batch:
-    """`(x, y)` or `{"x": x, "y": y}`, whose fields are numbered from `start`.
+    """`(x, y)` or `{"x": x, "y": y}`, whose samples are numbered from `start`.
 
     A mapping may also hold "mask" and "prediction". `mask` serves one that has none.
     """
@@ -87,7 +82,7 @@ def as_batch(item: object, mask: Tensor | None = None, start: int = 0) -> Batch:
         case {"x": Tensor() as x, "y": Tensor() as y} | [Tensor() as x, Tensor() as y]:
             if x.ndim == 0 or y.ndim < 2 or len(x) != len(y):
                 raise ValueError(
-                    "expected x of shape (fields, ...) and y of shape (fields, channels, *grid), "
+                    "expected x of shape (samples, ...) and y of shape (samples, channels, *grid), "
                     f"got {tuple(x.shape)} and {tuple(y.shape)}"
                 )
             check_prediction(prediction, x)
@@ -105,13 +100,4 @@ def as_batch(item: object, mask: Tensor | None = None, start: int = 0) -> Batch:
 def check_prediction(prediction: object, x: Tensor) -> None:
     if prediction is not None and (not isinstance(prediction, Tensor) or prediction.shape[:1] != x.shape[:1]):
         found = tuple(prediction.shape) if isinstance(prediction, Tensor) else type(prediction).__name__
-        raise ValueError(f"prediction must be a tensor of {len(x)} fields, as x is, got {found}")
-
-
-def checksums(batch: Batch, before: Mapping[str, int]) -> dict[str, int]:
-    """Of each part of the fields so far, however they were batched."""
-    sums = dict(before)
-    for name, values in (batch.tensors | {"ids": batch.ids}).items():
-        raw = values.detach().cpu().reshape(-1).contiguous().view(torch.uint8)
-        sums[name] = zlib.crc32(raw.numpy().data, sums.get(name, 0))
-    return sums
+        raise ValueError(f"prediction must be a tensor of {len(x)} samples, as x is, got {found}")

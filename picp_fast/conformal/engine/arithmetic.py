@@ -1,4 +1,4 @@
-"""Arithmetic on batches of fields, `(fields, channels, *grid)`, that is quick and repeats bit for bit."""
+"""Arithmetic on batches, `(samples, channels, *grid)`, that is quick and repeats bit for bit."""
 
 from collections.abc import Sequence
 
@@ -19,25 +19,28 @@ def absolute(values: Tensor) -> Tensor:
     return torch.abs(values, out=output_like(values))
 
 
-def field_sums(values: Tensor) -> Tensor:
-    """(fields, channels) in float64, with the same bits in any batch and on any number of threads.
+def flat(values: Tensor) -> Tensor:
+    """(samples, channels, points), for a grid with any number of axes, or none."""
+    return values.reshape(*values.shape[:2], values.shape[2:].numel())
+
+
+def grid_sum(values: Tensor) -> Tensor:
+    """(samples, channels, 1), with the same bits in any batch and on any number of threads.
 
     Torch shares a long sum among threads only if it is the only one.
     """
-    rows = values.reshape(*values.shape[:2], values.shape[2:].numel())
+    rows = flat(values)
     if rows.shape[2] <= _LONGEST_SUM:
-        return rows.sum(2).double()
+        return rows.sum(2, keepdim=True)
     whole = rows.shape[2] - rows.shape[2] % _LONGEST_SUM
     parts = rows[..., :whole].unflatten(2, (-1, _LONGEST_SUM)).sum(3)
-    return field_sums(parts.double()) + rows[..., whole:].sum(2)
+    return grid_sum(parts) + rows[..., whole:].sum(2, keepdim=True)
 
 
-def field_mean(values: Tensor) -> Tensor:
-    """Over the grid, whose axes stay."""
-    if 1 < values.shape[2:].numel() <= _LONGEST_SUM:
-        return values.mean(list(range(2, values.ndim)), keepdim=True)
-    means = (field_sums(values) / values.shape[2:].numel()).to(values.dtype)
-    return means.view(*means.shape, *[1] * (values.ndim - 2))
+def grid_mean(values: Tensor) -> Tensor:
+    """The grid's axes stay, with a length of 1."""
+    means = grid_sum(values) / values.shape[2:].numel()
+    return means.view(*values.shape[:2], *[1] * (values.ndim - 2))
 
 
 def per_channel(values: Sequence[float], like: Tensor) -> Tensor:

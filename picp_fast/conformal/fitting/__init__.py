@@ -1,1 +1,0 @@
-"""Fits a band's scale and centre to the tuning fields, which the quantile never sees."""
