@@ -4,17 +4,21 @@ from typing import Any
 
 from neuralop.layers import spectral_convolution
 
-from picp_fast.adapters.accelerated import Accelerated, Ledger
+from picp_fast.adapters.accelerator import Accelerator
+from picp_fast.adapters.calls import Call
 
 
-class SpectralConv(Accelerated, spectral_convolution.SpectralConv):  # type: ignore[misc]
+class SpectralConv(spectral_convolution.SpectralConv):  # type: ignore[misc]
     """neuraloperator's layer, with its arguments, parameters and results, on our kernels.
 
     `pf.accelerate` is faster still, since it also fuses the blocks around the layers.
-    """
 
-    original_class = spectral_convolution.SpectralConv
+        model = neuralop.models.FNO((16, 16), 1, 1, hidden_channels=32, conv_module=SpectralConv)
+    """
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._ledger = Ledger()
+        self._accelerator = Accelerator(spectral=True)
+
+    def forward(self, *arguments: Any, **options: Any) -> Any:
+        return self._accelerator.run(self, Call(self, SpectralConv, arguments, options))

@@ -102,17 +102,87 @@ def has_hooks(module: nn.Module) -> bool:
 # Recording a call's operations, for `accelerate`. Nothing below may be called unless `CAN_RECORD`.
 
 _missing_before = len(MISSING)
-TorchDispatchMode: Any = _find("torch.utils._python_dispatch:TorchDispatchMode", object)
-tree_leaves = _find("torch.utils._pytree:tree_leaves")
-tree_map_only = _find("torch.utils._pytree:tree_map_only")
+_TorchDispatchMode: Any = _find("torch.utils._python_dispatch:TorchDispatchMode", object)
 below_autograd = _find("torch._C:_AutoDispatchBelowAutograd")
-without_dispatch_modes = _find("torch.utils._python_dispatch:_disable_current_modes")
-without_last_function_mode = _find("torch.overrides:_pop_mode_temporarily")
-saved_tensors_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks")
-included_dispatch_keys = _find("torch._C:_dispatch_tls_local_include_set")
-excluded_dispatch_keys = _find("torch._C:_dispatch_tls_local_exclude_set")
-forced_dispatch_keys = _find("torch._C:_ForceDispatchKeyGuard")
+_saved_tensors_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks")
+_function_modes = _find("torch.overrides:_get_current_function_mode_stack")
+_DefaultDevice = _find("torch.utils._device:DeviceContext")
 CAN_RECORD = len(MISSING) == _missing_before
+
+
+class DispatchMode(_TorchDispatchMode):  # type: ignore[misc]
+    """A `TorchDispatchMode` that does not spend seconds importing the compiler when it is first used."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def saved_tensors_hooks_active() -> bool:
+    """Whether hooks handle the tensors that autograd saves, as in a checkpoint."""
+    return _saved_tensors_hooks(False) is not None
+
+
+def other_function_mode_active(expected: type) -> bool:
+    """Whether a `TorchFunctionMode` is active, other than that class and the one for a default device."""
+    return _function_mode_enabled() and any(
+        type(m) not in (expected, _DefaultDevice) for m in _function_modes()
+    )
+
+
+def _compiler() -> Any:
+    """The object that is tracing this call for `torch.compile`."""
+    return _find("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx", lambda: None)()
+
+
+@assume_constant_result
+def graph_may_break() -> bool:
+    """Whether the `torch.compile` that is tracing this call allows code outside its graph."""
+    return not (
+        getattr(_compiler(), "one_graph", True) or getattr(_compiler(), "error_on_graph_break", False)
+    )
+
+
+@assume_constant_result
+def sizes_may_be_fixed() -> bool:
+    """Whether the user has marked no size as dynamic, and the limit on recompiling is still some way off."""
+    try:
+        output = _compiler().output
+        marks = [getattr(fake.symbolic_context, "constraint_sizes", ()) for fake in output.tracked_fakes]
+        marked = any(mark and not mark.warn_only for sizes in marks for mark in sizes)
+        return (
+            not marked
+            and output.dynamo_compile_id.frame_compile_id < torch._dynamo.config.recompile_limit - 3
+        )
+    except AttributeError:
+        return False
+
+
+def recompile_unless(condition: Callable[[], bool]) -> bool:
+    """Makes the graph that `torch.compile` is building depend on a condition, and tells if it could."""
+    install, source = (
+        _find("torch._dynamo.guards:install_guard"),
+        _find("torch._dynamo.source:GlobalStateSource"),
+    )
+    if not (install and source and _find("torch._C:_dynamo.guards.RootGuardManager.add_lambda_guard")):
+        return False
+
+    def accelerated_module(builder: Any, guard: Any) -> None:
+        reason = ["an accelerated module is unchanged"]
+        builder.guard_manager.root.add_lambda_guard(lambda _: condition(), reason, guard.user_stack)
+
+    install(source().make_guard(accelerated_module))
+    return True
+
+
+# `torch.compiler.disable`, which imports the compiler only when the result is called.
+uncompiled: Callable[[Any], Any] = _find("torch:_disable_dynamo", torch.compiler.disable)
+
+
+def hook_tables(module: nn.Module) -> list[Any]:
+    """The dictionaries that hold a module's forward and backward hooks."""
+    forward = [module._forward_hooks, module._forward_pre_hooks]
+    return [*forward, module._backward_hooks, module._backward_pre_hooks]
 
 
 def is_mutating(op: Any) -> bool:

@@ -1,133 +1,214 @@
-"""Modules that run a checked replacement in place of their own `forward`, wherever they can."""
+"""The accelerated model: a view of the original, through which its layers and blocks run on our kernels."""
 
-from collections.abc import Hashable
-from functools import cache
-from threading import RLock
-from typing import Any, ClassVar
+import copy
+from collections.abc import Iterator, MutableMapping
+from functools import cache, wraps
+from typing import Any, Literal, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 
-from picp_fast.adapters import checks, comparison, conventions
-from picp_fast.adapters.checks import Call, Replacement
-from picp_fast.adapters.state import NotUnderstood, State
-from picp_fast.nn.hooks import has_global_hooks
-from picp_fast.ops import dispatch
+from picp_fast.adapters import accelerator, checks, compiling, conventions
+from picp_fast.adapters.accelerator import Accelerator
+from picp_fast.adapters.calls import Call, buffers_and_generators_restored, in_new_thread
 
-_MOST_KINDS = 256  # of calls that a module remembers
-_MOST_STATES = 8  # for each of them
-_checking = RLock()  # a check borrows the process's random number generators
+# A "parent" only holds layers or blocks. An "unrelated" model has no spectral layer at all.
+Role = Literal["layer", "block", "parent", "unrelated"]
 
 
-class Ledger:
-    """What is known about one module. A copy starts empty, and checks for itself."""
+class Link(MutableMapping[str, Any]):
+    """All that a view has of its own. As a mapping, it is the original's children as the view shows them."""
 
-    def __init__(self, strict: bool = False) -> None:
-        self.strict = strict
-        # For each kind of call and each of the module's last states: a replacement, or the reason for none.
-        self.verdicts: dict[Hashable, tuple[tuple[State, Replacement | str], ...]] = {}
-        self.changes = 0  # calls in a row that each found a new state
-        self.outcomes: dict[tuple[bool, str], None] = {}  # whether it was replaced, and by what or why not
+    def __init__(self, original: nn.Module, role: Role, strict: bool) -> None:
+        self.original, self.role, self.strict = original, role, strict
+        self.accelerator = Accelerator(role == "layer", strict)
+        self._shown: dict[str, tuple[object, object]] = {}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Ledger, (self.strict,)
+    def __getitem__(self, name: str) -> Any:
+        child, known = self.original._modules[name], self._shown.get(name)
+        if known is None or known[0] is not child:
+            # The compiler could not make a view.
+            if child is None or self.role in ("layer", "unrelated") or torch.compiler.is_dynamo_compiling():
+                return child
+            role = _role(child)
+            known = self._shown[name] = child, view(original_of(child), role, self.strict) if role else child
+        return known[1]
+
+    def __setitem__(self, name: str, child: Any) -> None:
+        self.original._modules[name] = original_of(child)
+
+    def __delitem__(self, name: str) -> None:
+        del self.original._modules[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.original._modules)
+
+    def __len__(self) -> int:
+        return len(self.original._modules)
 
 
-class Accelerated(nn.Module):
-    """Comes before a module's own class, whose `forward` runs whenever no replacement may."""
+class View(nn.Module):
+    """A second module with the very same `__dict__` as its original, so that the two can never differ.
 
-    original_class: ClassVar[type[nn.Module]]
-    _ledger: Ledger
+    Each view's class derives from this one and from the original's. It differs in two ways: `forward` goes
+    through an `Accelerator`, and children that lead to layers or blocks appear as views too. Other children
+    appear as themselves.
+    """
+
+    # The link's name is one that no user's class has. `compile()` on a view does not concern the original.
+    __slots__ = ("_compiled_call_impl", "_picp_fast_link")
+    _picp_fast_link: Link
+
+    def __init_subclass__(cls) -> None:
+        """Keeps views out of the registries of subclasses that libraries have."""
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Any:
+        return cls.__bases__[1](*arguments, **options)  # for `type(self)(...)` and class methods
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
-        if dispatch.is_eager() and "_is_replica" not in vars(self):
-            call = Call(arguments, options)
-            if replacement := self._replacement(call):
-                return replacement.run(self, *call.tensors)
-        return super().forward(*arguments, **options)
+        link, call = self._picp_fast_link, Call(self, View, arguments, options)
+        if accelerator.thread.first_call is None and not checks.thread.is_checking:  # the outermost view
+            accelerator.thread.first_call = link.accelerator.meets_new_mode(link.original, call)
+            try:
+                if is_tracing() and link.role != "unrelated":
+                    _fill_caches(self, call)
+                return View.forward(self, *arguments, **options)
+            finally:
+                accelerator.thread.first_call = None
+        if type(link.original) is not type(self).__bases__[1]:  # a parametrization or FSDP has changed it
+            _set_class(self, _view_class(cast(Any, type(link.original))))
+        return link.accelerator.run(link.original, call) if link.role in ("layer", "block") else call.run()
+
+    @property
+    def _modules(self) -> Any:  # type: ignore[override]
+        # The guards of `torch.compile` read this from `__dict__`, so its tracing must get the same.
+        ours = torch.compiler.is_exporting() or checks.thread.is_checking
+        if torch.compiler.is_dynamo_compiling() or (torch.compiler.is_compiling() and not ours):
+            return self._picp_fast_link.original._modules
+        return self._picp_fast_link
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[nn.Module]:  # type: ignore[override]
+        """Parametrizations and FSDP derive a class from this one and assign it to the original."""
+        return type(self._picp_fast_link.original)
+
+    def __getattr__(self, name: str) -> Any:
+        link = self._picp_fast_link
+        return link[name] if name in link.original._modules else getattr(link.original, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in View.__slots__:
+            object.__setattr__(self, name, value)
+        elif name == "_modules":
+            original_of(self)._modules = {key: original_of(child) for key, child in value.items()}
+        else:
+            setattr(original_of(self), name, original_of(value))
+
+    def __delattr__(self, name: str) -> None:
+        delattr(original_of(self), name)
+
+    def __eq__(self, other: object) -> bool:
+        """A hook that keeps a table of modules finds a view there too."""
+        return original_of(self) is original_of(other)
+
+    def __hash__(self) -> int:
+        return hash(original_of(self))
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _blank, (self.original_class,), self.__getstate__()
+        link = self._picp_fast_link
+        return view, (link.original, link.role, link.strict)
 
-    def _replacement(self, call: Call) -> Replacement | None:
-        try:
-            verdict = self._verdict(call)
-        except NotUnderstood as reason:
-            verdict = str(reason)
-        if isinstance(verdict, Replacement):
-            self._ledger.outcomes[True, verdict.description] = None
-            return verdict
-        self._ledger.outcomes[False, verdict] = None
-        if self._ledger.strict and conventions.looks_spectral(self):
-            raise RuntimeError(f"{type(self).__name__} cannot be accelerated, and strict=True: it {verdict}")
-        return None
+    def __copy__(self) -> nn.Module:
+        link = self._picp_fast_link
+        return view(copy.copy(link.original), link.role, link.strict)
 
-    def _verdict(self, call: Call) -> Replacement | str:
-        ledger, kind = self._ledger, _kind(call, self.training)
-        known = ledger.verdicts.get(kind, ())
-        for state, verdict in known:
-            if state.holds():
-                ledger.changes = 0
-                return verdict
-        ledger.changes += bool(known)
-        if ledger.changes > _MOST_STATES and ledger.changes.bit_count() > 1:  # so check ever more rarely
-            return "has attributes or globals that change with every call"
-        with _checking:
-            verdict = self._check(call)
-            ledger.verdicts[kind] = ((State(self), verdict), *known)[:_MOST_STATES]
-            if len(ledger.verdicts) > _MOST_KINDS:
-                del ledger.verdicts[next(iter(ledger.verdicts))]
-        return verdict
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
+        link = self._picp_fast_link
+        return view(copy.deepcopy(link.original, memo), link.role, link.strict)
 
-    def _check(self, call: Call) -> Replacement | str:
-        x = call.tensors[0]
-        if dispatch.capturing(x):
-            raise NotUnderstood("was not called before its CUDA graph was captured")
-        try:
-            with comparison.unnoticed(x.device):
-                if conventions.looks_spectral(self):
-                    return checks.check_layer(self, call)
-                return checks.check_block(self, call, _convention)
-        except NotUnderstood as reason:
-            return str(reason)
-        except Exception as error:  # the module's own forward is about to run, and raises what it should
-            return f"raised {type(error).__name__} in the check: {error}"
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Completes a pickle that `_blank` began."""
+        original, strict = original_of(self), state.pop("_ledger")
+        original.__setstate__(state)
+        self._picp_fast_link = Link(original, _role(original) or "parent", strict)
+
+    def _replicate_for_data_parallel(self) -> nn.Module:
+        return original_of(self)._replicate_for_data_parallel()
 
 
-def _convention(layer: nn.Module, call: Call) -> Any:
-    if not isinstance(layer, Accelerated):
-        return None
-    layer._ledger.changes = 0  # its block counts them: in between, the layer itself is not called
-    replacement = layer._replacement(call)
-    return replacement and replacement.run
+_set_class = vars(object)["__class__"].__set__
 
 
-def _kind(call: Call, training: bool) -> Hashable:
-    """All that a module's code can branch on, apart from its state."""
-    fields = call.tensors
-    if not fields or fields[0].dtype != torch.float32 or not (fields[0].is_cpu or fields[0].is_cuda):
-        raise NotUnderstood("got no float32 field on a CPU or a CUDA device")
-    modes = training, torch.is_grad_enabled(), torch._C._is_any_autocast_enabled(), has_global_hooks()
-    return modes, *map(_form, call.arguments), *[(name, _form(value)) for name, value in call.options.items()]
+def view_of_model(model: nn.Module, strict: bool) -> nn.Module:
+    """The view of a whole model. It makes those of its parts as they are asked for."""
+    model = original_of(model)
+    role = _role(model) if any(map(conventions.is_layer, model.modules())) else None
+    return view(model, role or "unrelated", strict)
 
 
-def _form(value: Any, nested: bool = False) -> Any:
-    if type(value) in (Tensor, nn.Parameter) and not nested and value.numel():
-        return value.shape, value.dtype, value.device
-    if isinstance(value, (tuple, list)):
-        return type(value), *[_form(item, nested=True) for item in value]
-    if value is None or isinstance(value, (bool, int, float, str)):
-        return type(value), value
-    raise NotUnderstood(
-        f"got an argument that is empty, or of a kind that we do not follow ({type(value).__name__})"
-    )
+def view(original: nn.Module, role: Role, strict: bool) -> nn.Module:
+    """A view of one module. Pickles name this function."""
+    if any(vars(kind).get("__slots__") for kind in type(original).__mro__):  # they could not be shared
+        return original
+    result = object.__new__(_view_class(cast(Any, type(original))))
+    object.__setattr__(result, "__dict__", vars(original))
+    result._picp_fast_link, result._compiled_call_impl = Link(original, role, strict), None
+    return result
+
+
+def original_of(value: Any) -> Any:
+    """The module behind a view. Any other value stays as it is."""
+    return value._picp_fast_link.original if isinstance(value, View) else value
+
+
+def accelerator_of(module: nn.Module) -> Accelerator | None:
+    """That of a view, or of a `picp_fast.neuraloperator.SpectralConv`."""
+    if isinstance(module, View):
+        return module._picp_fast_link.accelerator
+    return next((value for value in vars(module).values() if isinstance(value, Accelerator)), None)
+
+
+def _role(module: nn.Module) -> Role | None:
+    if conventions.is_layer(module):
+        return "layer"
+    if conventions.is_block(module):
+        return "block"
+    return "parent" if any(map(_role, module.children())) else None
 
 
 @cache
-def accelerated_class(original: Any) -> type[Accelerated]:
-    names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
-    return type(original.__name__, (Accelerated, original), names | {"original_class": original})
+def _view_class(original: Any) -> type[View]:
+    @wraps(original.forward)  # exporters read its signature
+    def forward(self: View, *arguments: Any, **options: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            return View.forward(self, *arguments, **options)
+        link = self._picp_fast_link
+        if link.role == "unrelated" or type(link.original) is not original:
+            return link.original.forward(*arguments, **options)
+        # A parent counts as a block here, so that as much of the model as possible joins one graph.
+        return compiling.choose(link.accelerator, link.original, Call(self, View, arguments, options))()
+
+    names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
+    return type(original.__name__, (View, original), names | {"forward": forward})
 
 
-def _blank(original: Any) -> Accelerated:
-    return object.__new__(accelerated_class(original))
+def _fill_caches(model: View, call: Call) -> None:
+    """Calls the model once, on a thread that `torch.jit.trace` does not see.
+
+    neuraloperator builds its grid in the first call, and a trace is refused if a second one differs from it.
+    """
+
+    def run() -> None:
+        with torch.no_grad(), buffers_and_generators_restored(model):
+            call.with_tensors(lambda tensor, _: tensor.clone()).run()
+
+    in_new_thread(run)
+
+
+# Models that version 0.1 pickled name these two.
+Ledger = bool
+
+
+def _blank(original: Any) -> nn.Module:
+    return view(object.__new__(original), "parent", False)

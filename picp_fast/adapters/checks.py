@@ -1,22 +1,26 @@
-"""Establishes what a module does in one kind of call, and builds what replaces it."""
+"""Finds out what a module does in one kind of call, and builds what replaces it."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 
-from picp_fast.adapters import comparison, conventions, fusion
-from picp_fast.adapters.comparison import Noise
-from picp_fast.adapters.copies import probe
-from picp_fast.adapters.state import NotUnderstood, State
+from picp_fast.adapters import conventions, fusion
+from picp_fast.adapters.calls import Call, Settings, in_new_thread, noise
+from picp_fast.adapters.errors import Unsupported
+from picp_fast.adapters.sizes import Conditions, Shape
+from picp_fast.adapters.state import State, unwatched
 from picp_fast.adapters.trace import Tracer
-from picp_fast.nn.hooks import has_global_hooks, has_hooks
+from picp_fast.adapters.wiring import Guess
 
 # With these alone a layer is a polynomial in its input and weights, and two polynomials that agree on a
-# random point are the same. A clamp or a threshold could hide between the points that a test tries.
+# random point are the same, gradients included. A clamp could hide between the points that a test tries.
 _POLYNOMIAL = {
     *("fft_rfft", "fft_rfft2", "fft_rfftn", "fft_irfft", "fft_irfft2", "fft_irfftn", "fft_fft", "fft_ifft"),
     *("fft_fft2", "fft_ifft2", "fft_fftn", "fft_ifftn", "fft_fftshift", "fft_ifftshift", "roll"),
@@ -24,122 +28,204 @@ _POLYNOMIAL = {
     *("slice", "select", "narrow", "alias", "view", "reshape", "permute", "transpose", "movedim", "t"),
     *("squeeze", "unsqueeze", "flatten", "expand", "cat", "stack", "pad", "contiguous", "clone", "copy_"),
     *("view_as_real", "view_as_complex", "complex", "real", "imag", "zeros", "new_zeros", "zeros_like"),
-    *("fill_", "zero_", "lift_fresh", "ones", "eye", "diag", "getitem", "moveaxis", "to"),
+    *("fill_", "zero_", "ones", "eye", "diag", "getitem", "moveaxis", "to"),
 }
 
 
 @dataclass(frozen=True)
-class Call:
-    """The arguments of one call of a module's `forward`."""
+class Verdict:
+    """The result of a check. It stands for as long as `state` holds."""
 
-    arguments: tuple[Any, ...]
-    options: dict[str, Any]
-
-    @property
-    def tensors(self) -> list[Tensor]:
-        return [value for value in (*self.arguments, *self.options.values()) if isinstance(value, Tensor)]
-
-    def randomized(self, noise: Noise) -> "Call":
-        def fresh(value: Any) -> Any:
-            floating = isinstance(value, Tensor) and value.is_floating_point()
-            return noise.like(value).requires_grad_() if floating else value
-
-        return Call(tuple(map(fresh, self.arguments)), {name: fresh(v) for name, v in self.options.items()})
-
-    def on(self, module: nn.Module) -> Any:
-        return module.forward(*self.arguments, **self.options)
+    state: State
+    description: str  # of the replacement, or why there is none
+    replacement: Callable[..., Any] | None = None  # takes the module, then the call's tensors
+    resized: Callable[[Shape], "Verdict | None"] | None = (
+        None  # for another input shape that the check covers
+    )
 
 
-@dataclass(frozen=True)
-class Replacement:
-    description: str
-    run: Callable[..., Any]  # takes the module, then the call's tensors
+# Gives the verdict on a call of a spectral layer, from a new check if need be.
+Judge = Callable[[nn.Module, Call], Verdict]
 
 
-def check_layer(module: nn.Module, call: Call) -> Replacement:
-    """Finds the convention that a spectral layer follows."""
-    if obstacle := conventions.obstacle(module):
-        raise NotUnderstood(obstacle)
+class _Thread(threading.local):
+    is_checking = False
+    # In a block's check, this runs in the place of each spectral layer.
+    run_layer: Callable[[nn.Module, Call, Judge], Tensor] | None = None
+
+
+thread = _Thread()
+
+
+def check(module: nn.Module, call: Call, settings: Settings, spectral: bool) -> Verdict:
+    """Checks a spectral layer or a block, and leaves no mark on it."""
+    return in_new_thread(partial(_check, module, call, settings, spectral))
+
+
+def _check(module: nn.Module, call: Call, settings: Settings, spectral: bool) -> Verdict:
+    thread.is_checking, state = True, State()
+    try:
+        with settings.applied(call.tensors[0].device):
+            return (_check_layer if spectral else _check_block)(module, call, state)
+    except Unsupported as reason:
+        return Verdict(state, str(reason))
+    except Exception as error:  # the module's own forward is about to run, and raises what it should
+        return Verdict(state, f"raised {type(error).__name__} in the check: {error}")
+    finally:
+        state.finish()
+
+
+class _Trial(NamedTuple):
+    """A traced run of a layer's own code, on a random input and random weights."""
+
+    x: Tensor
+    results: list[Tensor]
+    tracer: Tracer
+    conditions: Conditions
+
+
+def _check_layer(module: nn.Module, call: Call, state: State) -> Verdict:
+    """Finds the convention that a spectral layer follows, for as many input shapes as it can."""
+    if obstacle := state.watch(module, partial(conventions.obstacle, module)):
+        raise Unsupported(obstacle)
     if len(call.tensors) > 1 or not call.arguments or call.arguments[0] is not call.tensors[0]:
-        raise NotUnderstood("takes more than one field")
+        raise Unsupported("takes more than one tensor")
     x = call.arguments[0]
-    noise = Noise(x.device)
-    subject, call = probe(module, noise.as_large_as), call.randomized(noise)
-    for node in _trace(subject, call, Tracer([*call.tensors, *subject.parameters()])).nodes:
+    guesses = list(conventions.guesses(module, *call.arguments[1:], **call.options))
+    weights = {id(p): noise(p, seed) for seed, p in enumerate(module.parameters(), 1)}
+    attempt = partial(_trial, module, call, state, weights)
+    for shapes, smallest in _test_shapes(x, guesses[0].smallest_grid):
+        with suppress(Unsupported, Exception):  # perhaps it is the small shape that fails
+            trials = [attempt(shape) for shape in shapes]
+            covers = partial(_covers, shapes[0], smallest, [trial.conditions for trial in trials])
+            if covers(x.shape):
+                guess = _first_that_agrees(module, guesses, trials)
+                resized = partial(_resized, state, guess, covers)
+                return replace(_layer_verdict(state, guess, x.shape), resized=resized)
+    trial = attempt([int(size) for size in x.shape], track_sizes=False)
+    return _layer_verdict(state, _first_that_agrees(module, guesses, [trial]), x.shape)
+
+
+def _test_shapes(x: Tensor, smallest_grid: Shape) -> Iterator[tuple[list[Shape], list[int | None]]]:
+    """Pairs of small shapes that may stand for many, and the least size of each axis in which they differ.
+
+    First the batch and the grid vary, then the batch alone. An axis that is too short for all modes behaves
+    differently at each length, and so does any axis on a GPU, where cuFFT's results depend on it.
+    """
+    channels, *grid = map(int, x.shape[1:])
+    fixed: list[int | None] = [None] * len(grid)
+    free = [least if size >= least else None for size, least in zip(grid, smallest_grid, strict=True)]
+    for smallest in [free, fixed] if x.is_cpu and free != fixed else [fixed]:
+        # One grid is even and the other odd, and they are not both square.
+        even, odd = [1, channels], [2, channels]
+        for axis, (size, least) in enumerate(zip(grid, smallest, strict=True)):
+            even.append(least + least % 2 + 2 * axis if least else size)
+            odd.append(least + 1 - least % 2 + 2 * (len(grid) - 1 - axis) if least else size)
+        yield [even, odd], [1, None, *smallest]
+
+
+def _covers(tested: Shape, smallest: Sequence[int | None], paths: list[Conditions], shape: Shape) -> bool:
+    sizes = zip(shape, tested, smallest, strict=True)
+    in_range = all(size >= least if least else size == same for size, same, least in sizes)
+    return in_range and all(path.complete for path in paths) and any(path.hold_for(shape) for path in paths)
+
+
+def _resized(state: State, guess: Guess, covers: Callable[[Shape], bool], shape: Shape) -> Verdict | None:
+    return _layer_verdict(state, guess, shape) if covers(shape) else None
+
+
+def _layer_verdict(state: State, guess: Guess, shape: Shape) -> Verdict:
+    convention = guess.on_grid(tuple(map(int, shape[2:])))
+    return Verdict(state, convention.name, convention)
+
+
+def _trial(
+    module: nn.Module,
+    call: Call,
+    state: State,
+    weights: dict[int, Tensor],
+    shape: Shape,
+    track_sizes: bool = True,
+) -> _Trial:
+    call = call.with_noise(shape)
+    tracer, conditions = Tracer(call.tensors, weights), Conditions(call.tensors[0])
+
+    def forward() -> Any:
+        with conditions.watching() if track_sizes else nullcontext():
+            return call.run()
+
+    results = state.watch(module, partial(tracer.run, forward))
+    for node in tracer.graph.nodes:
         if node.op == "call_function" and (name := node.target.__name__.partition(".")[0]) not in _POLYNOMIAL:
-            raise NotUnderstood(f"runs {name}, which no spectral layer that we know does")
-    guesses = conventions.guesses(subject, x.shape[2:], *call.arguments[1:], **call.options)
-    return _first_that_agrees(subject, call, [Replacement(guess.name, guess) for guess in guesses], False)
+            raise Unsupported(f"runs {name}, which no spectral layer that we know does")
+    if any(id(value) not in weights and state.has_found(value) for value in tracer.held):
+        raise Unsupported("uses a tensor that is not one of its parameters")
+    return _Trial(call.tensors[0], results, tracer, conditions)
 
 
-def check_block(module: nn.Module, call: Call, layer_for: Callable[[nn.Module, Call], Any]) -> Replacement:
-    """Traces a module and fuses its graph. `layer_for` gives a spectral layer's checked convention."""
-    if torch._C._is_any_autocast_enabled():
-        raise NotUnderstood("runs under autocast")
-    inside = [inner for inner in module.modules() if inner is not module]
-    if has_global_hooks() or any(map(has_hooks, inside)):
-        raise NotUnderstood("holds a module with hooks")
-    noise = Noise(call.tensors[0].device)
-    subject, traced = probe(module, torch.clone), call.randomized(noise)
-    names = [name for name, _ in (*subject.named_parameters(), *subject.named_buffers())]
-    layers = {name: inner for name, inner in subject.named_modules() if conventions.looks_spectral(inner)}
-    tracer = Tracer([*traced.tensors, *_held(subject, [*names, *layers])()])
+def _first_that_agrees(module: nn.Module, guesses: list[Guess], trials: list[_Trial]) -> Guess:
+    def error(guess: Guess, trial: _Trial) -> float:
+        convention = guess.on_grid(trial.x.shape[2:])
+        return _relative_error(trial.tracer.rerun(partial(convention, module, trial.x)), trial.results)
 
-    def run_layer(name: str, *arguments: Any, **options: Any) -> Tensor:
-        tracer.check_context()
-        with tracer.suspended():
-            convention = layer_for(module.get_submodule(name), Call(arguments, options))
-            if convention is None:
-                raise NotUnderstood(f"calls {name}, which was left as it is")
-            with torch.no_grad():
-                y = convention(layers[name], arguments[0])
-        nodes = {"convention": tracer.node(convention), "module": tracer.node(layers[name])}
-        tracer.record(fusion.spectral, (), nodes | {"x": arguments[0]}, y)
-        return y
-
-    for name, layer in layers.items():
-        vars(layer)["forward"] = partial(run_layer, name)
-    graph = _trace(subject, traced, tracer)
-    for layer in layers.values():
-        del layer.forward
-    description, constants = fusion.fuse(graph), tracer.constants
-    forward = fx.GraphModule(nn.Module(), graph).forward
-
-    def replacement(owner: nn.Module) -> Replacement:
-        held = _held(owner, [*names, *layers])
-        return Replacement(description, lambda _, *tensors: forward(*tensors, *held(), *constants))
-
-    _first_that_agrees(subject, call.randomized(noise), [replacement(subject)], True)
-    return replacement(module)
+    errors = []
+    for guess in guesses:
+        errors.append(max(error(guess, trial) for trial in trials))
+        if errors[-1] <= _tolerance(trials[0].x, convolutions=False):
+            return guess
+    raise Unsupported(f"differs from what we expected by {min(errors):.1e} of the norm")
 
 
-def _held(module: nn.Module, names: Sequence[str]) -> Callable[[], list[Any]]:
-    """Looks up parameters, buffers and modules anew in each call, so that they can be swapped."""
-    places = []
-    for path, _, name in (name.rpartition(".") for name in names):
-        owner = module.get_submodule(path)
-        kinds = owner._parameters, owner._buffers, owner._modules
-        places += [(kind, name) for kind in kinds if name in kind]
-    return lambda: [kind[name] for kind, name in places]
+def _check_block(module: nn.Module, call: Call, state: State) -> Verdict:
+    """Traces a module that calls spectral layers or 1x1 convolutions, and fuses its graph."""
+    call = call.with_noise()
+    tracer, signature = Tracer(call.tensors), call.signature()
+    thread.run_layer = partial(_record_layer, tracer, state)
+    expected = state.watch(module, partial(tracer.run, call.run))
+    if call.signature() != signature:
+        raise Unsupported("changes a list that it is given")
+    description = fusion.fuse(tracer.graph)
+    forward = fx.GraphModule(nn.Module(), tracer.graph).forward
+    # Parameters and buffers are looked up in each call, so that they can be swapped.
+    places = [state.place_of(value) or ({"": value}, "") for value in tracer.held]
+
+    def replacement(module: nn.Module, *tensors: Tensor) -> Any:
+        return forward(*tensors, *[holder[name] for holder, name in places])
+
+    error = _relative_error(tracer.rerun(partial(replacement, module, *call.tensors)), expected)
+    if error > _tolerance(call.tensors[0], convolutions=True):
+        raise Unsupported(f"differs from its fused form by {error:.1e} of the norm")
+    return Verdict(state, description, replacement)
 
 
-def _trace(subject: nn.Module, call: Call, tracer: Tracer) -> fx.Graph:
-    before = State(subject)
-    tracer.run(partial(call.on, subject))
-    if not before.holds():
-        raise NotUnderstood("changes attributes or globals as it runs")
-    return tracer.graph
+def _record_layer(tracer: Tracer, state: State, layer: nn.Module, call: Call, judge: Judge) -> Tensor:
+    tracer.check_settings()
+    with tracer.paused(), unwatched():
+        verdict = judge(layer, call)
+        state.include(verdict.state)
+        if verdict.replacement is None:
+            tracer.refuse(f"calls a {type(layer).__name__} that was left as it is")
+        y = verdict.replacement(layer, *call.tensors)
+        nodes = {"convention": tracer.node(verdict.replacement), "module": tracer.node(layer)}
+        tracer.record(fusion.spectral, (), nodes | {"x": call.tensors[0]}, y)
+    return y
 
 
-def _first_that_agrees(
-    subject: nn.Module, call: Call, candidates: list[Replacement], block: bool
-) -> Replacement:
-    leaves = [t for t in (*call.tensors, *subject.parameters()) if t.requires_grad]
-    expected = comparison.observe(partial(call.on, subject), leaves, theirs=True)
-    distances = []
-    for candidate in candidates:
-        actual = comparison.observe(partial(candidate.run, subject, *call.tensors), leaves)
-        distances.append(comparison.distance(actual, expected))
-        if distances[-1] <= comparison.tolerance(leaves[0].device, convolutions=block):
-            return candidate
-    raise NotUnderstood(f"differs from what we expected by {min(distances):.1e} of the norm")
+def _relative_error(actual: list[Tensor], expected: list[Tensor]) -> float:
+    """The largest among the tensors, each relative to its norm."""
+    if [(t.shape, t.dtype) for t in actual] != [(t.shape, t.dtype) for t in expected]:
+        return math.inf
+    errors = [_norm(a - b) / max(_norm(b), 1e-30) for a, b in zip(actual, expected, strict=True)]
+    return math.inf if any(map(math.isnan, errors)) else max(errors)
+
+
+def _norm(tensor: Tensor) -> float:
+    return torch.linalg.vector_norm(tensor * 1.0).item()
+
+
+def _tolerance(x: Tensor, convolutions: bool) -> float:
+    """Both sides round, and on a GPU either may be allowed TF32."""
+    if x.dtype == torch.float64:
+        return 1e-12
+    backends = [torch.backends.cuda.matmul, *[torch.backends.cudnn.conv] * convolutions]  # type: ignore[attr-defined]
+    return 5e-3 if x.is_cuda and any(backend.fp32_precision == "tf32" for backend in backends) else 2e-5

@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from picp_fast.adapters.wiring import Convention, Wiring, wired
-from picp_fast.ops import memory
+from picp_fast.adapters.wiring import Convention, Guess, Wiring, wired
+from picp_fast.ops import dispatch, memory
 
 
 def corner_names(module: nn.Module) -> list[str]:
@@ -23,24 +24,34 @@ def corner_names(module: nn.Module) -> list[str]:
     return list(weights) if fits and not is_known else []
 
 
-def guesses(module: Any, grid: Sequence[int]) -> Iterator[Convention]:
+def guesses(module: Any) -> Iterator[Guess]:
     """A weight per corner. Copies differ in the corners' order, and in what happens where they overlap."""
     names = corner_names(module)
-    modes = getattr(module, names[0]).shape[2 : 1 + len(grid)]
+    modes = getattr(module, names[0]).shape[2 : 2 + len(names).bit_length()]
     orders = [names, [names[index] for index in (0, 2, 1, 3)]] if len(names) == 4 else [names]
-    overlap = any(2 * m > size for m, size in zip(modes, grid, strict=False))
-    for order, summed in itertools.product(orders, (False, True) if overlap else (False,)):
+    for summed, order in itertools.product((False, True), orders):
+        yield Guess(partial(_convention, order, modes[:-1], summed), [2 * m for m in modes])
 
-        def weight(module: Any, order: list[str] = order) -> Tensor:
-            corners = [getattr(module, name) for name in order]
-            corners = [torch.view_as_real(w) if w.is_complex() else w for w in corners]
-            return corners[0] if len(corners) == 1 else _Joined.apply(*corners)
 
-        wirings: list[Wiring] = [
-            [(k % size, k % size) if summed or k < size - m else None for k in range(-m, m)]
-            for m, size in zip(modes, grid, strict=False)
+def _convention(order: list[str], modes: Sequence[int], summed: bool, grid: Sequence[int]) -> Convention:
+    wirings: list[Wiring] = [
+        [(k % size, k % size) if summed or k < size - m else None for k in range(-m, m)]
+        for m, size in zip(modes, grid, strict=False)
+    ]
+    name = "classic" + ", with overlapping corners summed" * summed
+    return wired(name, partial(_joined_weight, order), wirings, grid, grid)
+
+
+def _joined_weight(order: list[str], module: nn.Module) -> Tensor:
+    corners = [getattr(module, name) for name in order]
+    corners = [torch.view_as_real(w) if w.is_complex() else w for w in corners]
+    if len(corners) > 1 and dispatch.is_eager():
+        return _Joined.apply(*corners)  # one copy, where `cat` makes one for each axis
+    for axis in range(2, 2 + len(corners) // 2):
+        corners = [
+            torch.cat([low, high], axis) for high, low in zip(corners[::2], corners[1::2], strict=True)
         ]
-        yield wired("classic" + ", with overlapping corners summed" * summed, weight, wirings, grid, grid)
+    return corners[0]
 
 
 class _Joined(torch.autograd.Function):

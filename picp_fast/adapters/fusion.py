@@ -1,6 +1,5 @@
 """Rewrites a traced graph so that 1x1 convolutions, sums and GELUs join our ops."""
 
-import math
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +8,9 @@ import torch
 from torch import Tensor, fx, nn
 
 from picp_fast import ops
-from picp_fast.adapters.state import NotUnderstood
+from picp_fast._utils import private
+from picp_fast.adapters.errors import Unsupported
+from picp_fast.adapters.unfused import is_pointwise
 from picp_fast.adapters.wiring import Convention
 
 aten = torch.ops.aten
@@ -31,7 +32,7 @@ def mlp(
     residual: Tensor | None = None, gate: Tensor | None = None, gelu: bool = False,
 ) -> Tensor:  # fmt: skip
     if residual is not None:
-        residual = residual.reshape(len(x), len(w2), *x.shape[2:])
+        residual = residual.reshape(x.shape[0], len(w2), *x.shape[2:])
         gate = torch.ones_like(b2) if gate is None else gate.flatten()
     y = ops.mlp(x.movedim(channels, 1), w1.flatten(1), b1, w2.flatten(1), b2, residual, gate, gelu=gelu)
     return y.movedim(1, channels)
@@ -48,7 +49,7 @@ def fuse(graph: fx.Graph) -> str:
         aten.gelu: _fuse_gelu,
     }
     for node in list(graph.nodes):
-        if node.meta.get("dtype") == torch.float32 and (rule := rules.get(_op(node))):
+        if node.meta.get("dtype") in (torch.float32, torch.float64) and (rule := rules.get(_op(node))):
             rule(node)
     output = graph.output_node()
     with graph.inserting_before(output):  # the caller may take views
@@ -58,7 +59,7 @@ def fuse(graph: fx.Graph) -> str:
 
     names = [_describe(node) for node in graph.nodes if node.target in (spectral, linear, mlp)]
     if set(names) <= {"spectral"}:
-        raise NotUnderstood("has nothing to fuse")
+        raise Unsupported("has nothing to fuse")
     return ", ".join(name if count == 1 else f"{count} x {name}" for name, count in Counter(names).items())
 
 
@@ -78,13 +79,14 @@ def _make_replayable(node: Any) -> None:
         node.target, node.args = aten.reshape.default, (node.args[0], _shape(node))
     elif node.target is aten.detach_.default and node.args[0].op != "placeholder":
         node.target = aten.detach.default
-    elif _op(node) is not None and node.target._schema.is_mutable:
+    elif _op(node) is not None and private.is_mutating(node.target):
         target = node.args[0]
         counter = target.op == "placeholder" and target.meta.get("dtype") == torch.int64  # of a batch norm
         fresh = target.op == "call_function" and (target.target is spectral or _op(target) is not None)
         fresh = fresh and not getattr(target.target, "is_view", False) and len(target.users) == 1
+        fresh = fresh and "constant" not in target.meta  # it may share its memory with an array
         if node.kwargs.get("out") is not None or not (counter or fresh):
-            raise NotUnderstood(f"changes a shared tensor in place ({node.target.__name__})")
+            raise Unsupported(f"changes a shared tensor in place ({node.target.__name__})")
         if fresh and node.target is aten.add_.Tensor:
             node.target = aten.add.Tensor
 
@@ -93,9 +95,9 @@ def _shape(node: Any) -> tuple[int, ...]:
     return node.meta.get("shape", ()) if isinstance(node, fx.Node) else ()
 
 
-def _origin(node: Any, private: bool = False) -> Any:
-    """The node before any reshapes of the grid. If `private`, None unless nothing else uses it or them."""
-    while isinstance(node, fx.Node) and not (private and len(node.users) > 1):
+def _origin(node: Any, exclusive: bool = False) -> Any:
+    """The node before any reshapes of the grid. If `exclusive`, None unless nothing else uses it or them."""
+    while isinstance(node, fx.Node) and not (exclusive and len(node.users) > 1):
         reshapes = _op(node) in (aten.reshape, aten.flatten, aten.unflatten, aten.squeeze, aten.unsqueeze)
         if not (reshapes and len(_shape(node.args[0])) > 2 and _shape(node)[:2] == _shape(node.args[0])[:2]):
             return node
@@ -103,9 +105,9 @@ def _origin(node: Any, private: bool = False) -> Any:
     return None
 
 
-def _private(node: Any, target: Callable[..., Any], *without: str) -> Any:
+def _exclusive(node: Any, target: Callable[..., Any], *without: str) -> Any:
     """The call of `target` that only `node` leads on from, if there is one that lacks those options."""
-    found = _origin(node, private=True)
+    found = _origin(node, exclusive=True)
     fits = found is not None and found.target is target and not any(name in found.kwargs for name in without)
     return found if fits else None
 
@@ -128,15 +130,14 @@ def _erase(node: fx.Node) -> None:
     inputs = node.all_input_nodes
     node.graph.erase_node(node)
     for source in inputs:
-        if source.op == "call_function" and not source.users and not source._erased:
+        if source.op == "call_function" and not source.users and source in node.graph.nodes:
             _erase(source)
 
 
 def _fuse_convolution(node: Any) -> None:
-    defaults: list[Any] = [None, None, None, [1], [0], [1], 1]
-    x, weight, bias, stride, padding, _, groups = list(node.args) + defaults[len(node.args) :]
-    plain = set(stride) == {1} and set(padding) == {0} and groups == 1
-    if plain and math.prod(_shape(weight)[2:]) == 1 and len(_shape(x)) == len(_shape(weight)):
+    x, weight, *others = node.args
+    bias = others.pop(0) if others else None
+    if is_pointwise(_shape(weight)[2:], *others) and len(_shape(x)) == len(_shape(weight)):
         _fuse_pointwise(node, x, weight, bias, channels=1)
 
 
@@ -153,8 +154,8 @@ def _fuse_linear(node: Any) -> None:
 
 
 def _fuse_pointwise(node: Any, x: Any, weight: Any, bias: Any, channels: int) -> None:
-    activation = _private(x, aten.gelu.default, "approximate")
-    first = activation and _private(activation.args[0], linear)
+    activation = _exclusive(x, aten.gelu.default, "approximate")
+    first = activation and _exclusive(activation.args[0], linear)
     alike = first and first.kwargs["channels"] == channels and (channels == 1 or _shape(first) == _shape(x))
     if alike and first.kwargs["bias"] and bias:
         layers = {"w1": first.kwargs["weight"], "b1": first.kwargs["bias"], "w2": weight, "b2": bias}
@@ -167,33 +168,37 @@ def _fuse_pointwise(node: Any, x: Any, weight: Any, bias: Any, channels: int) ->
 
 def _fuse_sum(node: Any) -> None:
     if node.kwargs or not all(
-        _shape(term) == _shape(node) and term.meta["dtype"] == torch.float32 for term in node.args
+        _shape(term) == _shape(node) and term.meta["dtype"] == node.meta["dtype"] for term in node.args
     ):
         return None
     for one, other in (node.args, node.args[::-1]):
-        layer, skip = _private(one, spectral, "weight", "gelu"), _private(other, linear)
+        layer, skip = _exclusive(one, spectral, "weight", "gelu"), _exclusive(other, linear)
         if layer and skip and skip.kwargs["channels"] == 1:
             x = layer.kwargs["x"]
             if _origin(skip.kwargs["x"]) is _origin(x) and _shape(x)[2:] == _shape(layer)[2:]:
                 joined = {"weight": skip.kwargs["weight"], "bias": skip.kwargs["bias"]}
                 return _replace(node, spectral, _shape(layer), layer.kwargs | joined)
     for one, other in (node.args, node.args[::-1]):
-        if (layers := _private(one, mlp, "residual")) and layers.kwargs["channels"] == 1 and other is not one:
+        if (
+            (layers := _exclusive(one, mlp, "residual"))
+            and layers.kwargs["channels"] == 1
+            and other is not one
+        ):
             return _replace(node, mlp, _shape(layers), layers.kwargs | _gated(other))
     return None
 
 
 def _gated(node: Any) -> dict[str, Any]:
-    if product := _private(node, aten.mul.Tensor):
-        for gate, field in (product.args, product.args[::-1]):
+    if product := _exclusive(node, aten.mul.Tensor):
+        for gate, factor in (product.args, product.args[::-1]):
             per_channel = (1, _shape(product)[1], *[1] * (len(_shape(product)) - 2))
-            fits = _shape(field) == _shape(product) and _shape(gate) in (per_channel, per_channel[1:])
-            if fits and gate.meta["dtype"] == field.meta["dtype"]:
-                return {"residual": field, "gate": gate}
+            fits = _shape(factor) == _shape(product) and _shape(gate) in (per_channel, per_channel[1:])
+            if fits and gate.meta["dtype"] == factor.meta["dtype"]:
+                return {"residual": factor, "gate": gate}
     return {"residual": node}
 
 
 def _fuse_gelu(node: Any) -> None:
-    before = _private(node.args[0], spectral, "gelu") or _private(node.args[0], mlp, "gelu")
+    before = _exclusive(node.args[0], spectral, "gelu") or _exclusive(node.args[0], mlp, "gelu")
     if before and not node.kwargs and (before.target is spectral or "residual" in before.kwargs):
         _replace(node, before.target, _shape(before), before.kwargs | {"gelu": True})

@@ -1,154 +1,345 @@
-"""Notices when anything that a module's Python could read has changed."""
+"""Finds all that a module's Python code depends on, by watching it run line by line."""
 
-import dis
 import sys
-from collections.abc import Callable, Iterator
-from functools import cache, partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property, partial
+from types import (
+    BuiltinFunctionType,
+    EllipsisType,
+    FrameType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+    NoneType,
+    SimpleNamespace,
+    WrapperDescriptorType,
+)
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
-_LIBRARIES = {"torch", "numpy", "picp_fast", "tensorly", "tltorch", "opt_einsum", *sys.stdlib_module_names}
-_PLAIN = (bool, int, float, complex, str, bytes, type(None))
+from picp_fast._utils import private
+from picp_fast.adapters import purity
+from picp_fast.adapters.errors import Unsupported
+from picp_fast.adapters.snapshot import Snapshot
+
 _MOST_VALUES = 50_000
+_IMMUTABLE = (
+    *(int, float, complex, str, bytes, range, slice, NoneType, EllipsisType, np.generic, np.dtype),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+    *(MemberDescriptorType, MethodDescriptorType, WrapperDescriptorType),
+)
+_CONTAINERS = {tuple, frozenset, torch.Size, list, set, deque, dict, OrderedDict}
+# Classes written in C whose whole state we can read.
+_TRANSPARENT = {*_CONTAINERS, object, defaultdict, SimpleNamespace}
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # in a class's flags
+_TORCHS_ATTRIBUTES = vars(nn.Module()).keys() - {"training"}
 
-
-class NotUnderstood(Exception):
-    """Why a module stays as it is. The message completes the sentence "It ..."."""
-
-
-class _Matching:
-    """Equal to whatever passes a test, so that one comparison of dictionaries checks a whole module."""
-
-    def __init__(self, test: Callable[[Any], bool]) -> None:
-        self._test = test
-
-    def __eq__(self, other: object) -> bool:
-        return self._test(other)
-
-
-def _like(tensor: Tensor | None) -> _Matching:
-    if tensor is None:
-        return _Matching(lambda other: other is None)
-    form = tensor.shape, tensor.dtype, tensor.device
-    return _Matching(lambda other: other is not None and (other.shape, other.dtype, other.device) == form)
+Place = tuple[dict[str, Any], str]  # where a module keeps a parameter or a buffer
 
 
 class State:
-    """The attributes of a module and of all it holds, its classes, and the globals that their code names.
+    """The attributes, globals and closures that a module's code reads, and all that they hold.
+
+    Before a line of the user's code runs, every name on it is looked up in each object, class and Python
+    module found so far, and its value is remembered. A value whose changes we could not notice, such as an
+    iterator or a random number generator, raises `Unsupported` before that line can use it. So does a
+    function with effects outside the program.
 
     Parameters and buffers count by their form alone, since each call looks them up again.
     """
 
-    def __init__(self, module: nn.Module) -> None:
-        self._readers: list[Callable[[], object]] = []
-        self._frozen: list[object] = []
-        self._seen: set[object] = set()
+    def __init__(self) -> None:
+        self._snapshot = Snapshot()
+        self._included: list[State] = []
+        self._found: dict[int, object] = {}  # holds each value, or its id could be reused
+        self._places: dict[int, Place] = {}
+        self._scopes: list[Mapping[str, Any]] = []  # the attributes of each thing found
+        self._user_scopes: list[Mapping[str, Any]] = []
+        self._names = {"forward"}
+        self._seen: set[object] = set()  # lines, and names in scopes
+        self._reflects = self._importing = False
         self._values = 0
-        self._freeze(module)
+        self._refusal: Unsupported | None = None
 
     def holds(self) -> bool:
+        """Whether everything is still as it was."""
+        return self._snapshot.matches() and all(state.holds() for state in self._included)
+
+    def include(self, other: "State") -> None:
+        self._included.append(other)
+
+    def place_of(self, value: object) -> Place | None:
+        """Where to look a parameter or a buffer up. It is None for any other value."""
+        return self._places.get(id(value))
+
+    def has_found(self, value: object) -> bool:
+        return id(value) in self._found
+
+    def watch(self, module: nn.Module, function: Callable[[], Any]) -> Any:
+        """Calls `function`, which runs the module's code. Whatever that changes is put back and refused."""
+        if self._refusal:
+            raise self._refusal
+        with self._remembering_refusal():
+            self._follow(module, root=True)
+        sys.settrace(self._on_call)
         try:
-            return self._frozen == [read() for read in self._readers]
-        except (RuntimeError, ValueError):  # a number became a tensor or an array, or a cell was emptied
-            return False
+            result = function()
+        finally:
+            sys.settrace(None)
+            changed = self._snapshot.restore()
+        if self._refusal or changed:
+            raise self._refusal or Unsupported("changes attributes or globals as it runs")
+        return result
 
-    def _watch(self, read: Callable[[], object]) -> None:
-        frozen = self._freeze(read())
-        self._readers.append(read)
-        self._frozen.append(frozen)
+    def finish(self) -> None:
+        """Frees what only `watch` needs."""
+        self._snapshot.forget_how_to_restore()
+        for working in (self._found, self._places, self._scopes, self._user_scopes, self._seen):
+            working.clear()
 
-    def _freeze(self, value: Any) -> object:
-        """Something that stays equal to `value` for as long as that does not change."""
-        self._values += 1
-        if self._values > _MOST_VALUES:
-            raise NotUnderstood("refers to too much data to notice a change in it")
-        if isinstance(value, _PLAIN):
-            return value
-        if isinstance(value, dict):
-            return {key: self._freeze(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._freeze(item) for item in value]
-        if isinstance(value, tuple):
-            return tuple(self._freeze(item) for item in value)
-        if isinstance(value, set):
-            return set(value)
-        if isinstance(value, np.ndarray):
-            return _Matching(partial(np.array_equal, value.copy()))
-        if id(value) not in self._seen and not isinstance(value, Tensor):
-            self._seen.add(id(value))
+    @contextmanager
+    def _remembering_refusal(self) -> Iterator[None]:
+        try:
+            yield
+        except Unsupported as refusal:
+            self._refusal = Unsupported(*refusal.args)  # without the frames of its traceback
+            raise
+
+    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if self._importing:
+            return None
+        if frame.f_code.co_name == "<module>":  # a library's lazy import
+            self._importing = True
+            return self._on_import
+        return self._on_line if purity.is_user_code(frame.f_globals.get("__name__")) else None
+
+    def _on_import(self, frame: FrameType, event: str, argument: Any) -> Any:
+        self._importing = event != "return"
+        return self._on_import
+
+    def _on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
+        line = id(frame.f_code), id(frame.f_globals), frame.f_lineno
+        if event == "line" and line not in self._seen:
+            self._seen.add(line)
+            if names := purity.names_by_line(frame.f_code).get(frame.f_lineno):
+                with self._remembering_refusal():
+                    self._look_up(names, frame)
+        return self._on_line
+
+    def _look_up(self, names: purity.Names, frame: FrameType) -> None:
+        for name in names.imports:
+            if name not in sys.modules:
+                raise Unsupported(f"imports {name or 'a module'} as it runs")
+            self._follow_all([sys.modules[name], sys.modules[name.partition(".")[0]]])
+        for name in names.globals:
+            self._snapshot.protect_entry(frame.f_globals, name)
+            if name in frame.f_globals:
+                self._read(frame.f_globals, [name])
+            else:
+                self._follow(frame.f_builtins.get(name))
+        if new := names.attributes - self._names:
+            self._names |= new
+            for scope in list(self._scopes):
+                self._read(scope, new)
+        if not self._reflects and purity.REFLECTION & (names.globals | names.attributes):
+            self._reflects = True
+            for scope in list(self._user_scopes):
+                self._read(scope, _data_names(scope))
+
+    def _read(self, scope: Mapping[str, Any], names: Iterable[str]) -> None:
+        for name in [name for name in names if name in scope and name not in _TORCHS_ATTRIBUTES]:
+            if (id(scope), name) not in self._seen:
+                self._seen.add((id(scope), name))
+                self._snapshot.entry(scope, name)
+                self._follow(scope[name])
+
+    def _add_scope(self, scope: Mapping[str, Any], users: bool, whole: bool = False) -> None:
+        self._scopes.append(scope)
+        self._user_scopes += [scope] * users
+        whole = whole or (users and self._reflects)
+        self._read(scope, [*self._names & scope.keys(), *(_data_names(scope) if whole else ())])
+
+    def _follow_all(self, values: Iterable[Any]) -> None:
+        for value in values:
             self._follow(value)
-        by_identity = type(value).__eq__ is object.__eq__  # type: ignore[comparison-overlap]
-        return value if by_identity else _Matching(lambda other: other is value)
 
-    def _follow(self, value: Any) -> None:
-        if isinstance(value, nn.Module):
-            tensors = {kind: vars(value)[kind] for kind in ("_parameters", "_buffers")}
-            frozen = {name: self._freeze(item) for name, item in vars(value).items() if name not in tensors}
-            frozen |= {kind: {name: _like(t) for name, t in held.items()} for kind, held in tensors.items()}
-            self._readers.append(partial(vars, value))
-            self._frozen.append(frozen)
-            self._freeze(type(value).__mro__)
-        elif isinstance(value, MethodType):
-            self._freeze((value.__self__, value.__func__))
-        elif isinstance(value, partial):
-            self._freeze((value.func, value.args, value.keywords))
-        elif isinstance(value, property):
-            self._freeze(value.fget)
-        elif isinstance(value, (staticmethod, classmethod)):
-            self._freeze(value.__func__)
-        elif isinstance(value, FunctionType):
-            if not _is_library(value.__globals__.get("__name__")):
-                self._follow_function(value)
+    def _count(self, values: int) -> None:
+        self._values += values
+        if self._values > _MOST_VALUES:
+            raise Unsupported("refers to too much data to notice a change in it")
+
+    def _follow(self, value: Any, root: bool = False) -> None:
+        if isinstance(value, _IMMUTABLE) or type(value).__module__.startswith(__package__):  # or ours
+            return
+        if isinstance(value, Tensor):
+            self._follow_tensor(value, None)
+            return
+        if id(value) in self._found:
+            return
+        self._found[id(value)] = value
+        if type(value) in _CONTAINERS:
+            self._follow_items(value)
+        elif isinstance(value, nn.Module):
+            self._follow_module(value, root)
+        elif isinstance(value, ModuleType):
+            if users := purity.is_user_code(value.__name__):
+                self._snapshot.protect(vars(value))
+            self._add_scope(vars(value), users)
         elif isinstance(value, type):
-            for name in [] if _is_library(value.__module__) else list(vars(value)):
-                if not name.startswith("__"):
-                    self._watch(partial(vars(value).get, name))
-        elif hasattr(value, "__dict__") and not isinstance(value, ModuleType):
-            kind = type(value)
-            if not _is_library(kind.__module__) or kind.__name__.endswith("Namespace"):
-                self._watch(partial(vars, value))
-                self._freeze(kind.__mro__)
+            self._follow_class(value)
+        elif type(value) is np.ndarray and not value.dtype.hasobject:
+            self._count(value.size // 100)
+            self._snapshot.array(value)
+        elif not self._follow_callable(value):
+            self._follow_object(value)
 
-    def _follow_function(self, function: FunctionType) -> None:
-        for cell in function.__closure__ or ():
-            self._watch(partial(getattr, cell, "cell_contents"))
-        for path in _global_paths(function.__code__):
-            scope = function.__globals__
-            for name in path:  # such as `settings.flag`, where `settings` is a module
-                value = scope.get(name)
-                if not isinstance(value, ModuleType):
-                    if (id(scope), name) not in self._seen:
-                        self._seen.add((id(scope), name))
-                        self._watch(partial(scope.get, name))
-                    break
-                if _is_library(value.__name__):
-                    break
-                scope = vars(value)
+    def _follow_tensor(self, tensor: Tensor, place: Place | None) -> None:
+        self._snapshot.form(*place or ({"": tensor}, ""))
+        if place and id(tensor) not in self._found:
+            self._places[id(tensor)] = place
+        else:  # A trace cannot tell by which way the code reached it, so all must keep leading to it.
+            for known in filter(None, [place, self._places.pop(id(tensor), None)]):
+                self._snapshot.entry(*known)
+        self._found[id(tensor)] = tensor
+
+    def _follow_module(self, module: nn.Module, root: bool) -> None:
+        attributes, name = vars(module), module.__class__.__name__
+        self._watch_attributes(module)
+        for hooks in [] if root else private.hook_tables(module):  # the root's run outside its `forward`
+            self._snapshot.length(hooks)
+            if hooks:
+                raise Unsupported("holds a module with hooks")
+        if isinstance(module, torch.jit.ScriptModule) or nn.utils.parametrize.is_parametrized(module):
+            raise Unsupported(f"holds a {name}")
+        if not root and module._compiled_call_impl:
+            raise Unsupported(f"holds a compiled {name}")
+        for table in ("_parameters", "_buffers", "_modules"):
+            self._snapshot.entry(attributes, table)
+        for tensors in (module._parameters, module._buffers):
+            self._snapshot.length(tensors)
+            self._snapshot.protect(tensors)
+            for key, tensor in tensors.items():
+                if tensor is None:
+                    self._snapshot.entry(tensors, key)
+                else:
+                    self._follow_tensor(tensor, (tensors, key))
+        self._snapshot.contents(attributes["_modules"])
+        self._follow_all([*attributes["_modules"].values(), module.__class__])
+        # The lines of a library's module are not watched, so all its attributes count.
+        bases = [base for base in module.__class__.__mro__ if base is not nn.Module]
+        self._add_scope(attributes, True, whole=any(purity.is_library(base.__module__) for base in bases))
+
+    def _watch_attributes(self, value: object) -> None:
+        self._snapshot.attribute(value, "__class__")
+        self._snapshot.length(vars(value))
+        self._snapshot.protect(vars(value))
+
+    def _follow_class(self, kind: type) -> None:
+        _refuse_impure(kind.__module__, kind.__name__)
+        self._follow_all(kind.__bases__)
+        if kind.__flags__ & _IMMUTABLE_TYPE:
+            return
+        scope, users = vars(kind), purity.is_user_code(kind.__module__)
+        if users:
+            self._snapshot.length(scope)
+            self._snapshot.protect(kind)
+            # Python calls the special methods without naming them.
+            special = [name for name, value in scope.items() if name[:2] == "__" and callable(value)]
+            self._read(scope, [name for name in special if name != "__init__"])
+        if users or (issubclass(kind, nn.Module) and kind is not nn.Module):
+            self._add_scope(scope, users)
+
+    def _follow_callable(self, value: Any) -> bool:
+        """Whether it is a function of some kind."""
+        if isinstance(value, FunctionType):
+            module = value.__globals__.get("__name__")
+            _refuse_impure(value.__module__, value.__name__)
+            if purity.is_user_code(module):
+                for name in ("__code__", "__defaults__"):
+                    self._snapshot.attribute(value, name)
+                for cell in value.__closure__ or ():
+                    self._snapshot.attribute(cell, "cell_contents")
+                    self._follow(cell.cell_contents)
+                self._follow_all([value.__defaults__, value.__kwdefaults__, vars(value)])
+            else:
+                self._follow(getattr(value, "__wrapped__", None))
+        elif isinstance(value, (BuiltinFunctionType, MethodWrapperType)):
+            if isinstance(value.__self__, (ModuleType, NoneType)):
+                _refuse_impure(value.__module__, value.__name__)
+            else:
+                self._follow(value.__self__)
+        elif isinstance(value, MethodType):
+            self._follow_all([value.__self__, value.__func__])
+        elif isinstance(value, partial):
+            self._follow_all([value.func, value.args, value.keywords])
+        elif isinstance(value, property):
+            self._follow_all([value.fget, value.fset])
+        elif isinstance(value, cached_property):
+            self._follow(value.func)
+        elif isinstance(value, (staticmethod, classmethod)):
+            self._follow(value.__func__)
+        elif callable(value) and purity.is_library(type(value).__module__):
+            _refuse_impure(getattr(value, "__module__", None), getattr(value, "__name__", ""))
+        else:
+            return False
+        return True
+
+    def _follow_items(self, value: Any) -> None:
+        self._count(len(value))
+        if not isinstance(value, (tuple, frozenset)):
+            self._snapshot.contents(value)
+        self._follow_all([*value, *(value.values() if isinstance(value, dict) else ())])
+
+    def _follow_object(self, value: Any) -> None:
+        kind = type(value)
+        if not all(map(_is_transparent, kind.__mro__)):
+            raise Unsupported(f"uses a {kind.__name__}, whose state is hidden, like that of random numbers")
+        self._follow(kind)
+        if isinstance(value, tuple(_CONTAINERS)):
+            self._follow_items(value)
+        if kind.__dictoffset__:
+            self._watch_attributes(value)
+            self._add_scope(vars(value), users=True)
+        for base in kind.__mro__:
+            for name, slot in vars(base).items():
+                if isinstance(slot, MemberDescriptorType) and name != "__dict__":
+                    if not hasattr(value, name):
+                        raise Unsupported(f"uses an object with an empty slot ({kind.__name__}.{name})")
+                    self._snapshot.attribute(value, name)
+                    self._follow(getattr(value, name))
 
 
-def _is_library(module: str | None) -> bool:
-    return (module or "").partition(".")[0] in _LIBRARIES
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """For our own code within `State.watch`, which slows down every Python call."""
+    watcher = sys.gettrace()
+    sys.settrace(None)
+    try:
+        yield
+    finally:
+        sys.settrace(watcher)
 
 
-@cache
-def _global_paths(code: CodeType) -> list[list[str]]:
-    """Each global that the code loads, with the attributes that it then takes."""
-    paths: list[list[str]] = []
-    following = False
-    for instruction in _instructions(code):
-        if instruction.opname == "LOAD_GLOBAL":
-            paths.append([])
-        following = instruction.opname in ("LOAD_GLOBAL", *["LOAD_ATTR", "LOAD_METHOD"] * following)
-        if following:
-            paths[-1].append(instruction.argval)
-    return paths
+def _data_names(scope: Mapping[str, Any]) -> list[str]:
+    return [name for name in scope if not name.startswith(("__", "_abc_"))]
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+def _is_transparent(kind: type) -> bool:
+    """Whether the class adds no state to its instances but their attributes and items."""
+    in_python = kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+    in_python = in_python and not isinstance(vars(kind).get("__new__"), BuiltinFunctionType)
+    watched = not purity.is_library(kind.__module__) and not purity.is_impure(kind.__module__, kind.__name__)
+    return kind in _TRANSPARENT or (in_python and watched)
+
+
+def _refuse_impure(module: str | None, name: str) -> None:
+    if purity.is_impure(module, name):
+        raise Unsupported(f"uses {module}.{name}, whose effects a trace would not repeat")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ Wiring = list[tuple[int, int] | None]
 
 @dataclass(frozen=True)
 class Convention:
-    """A spectral layer in terms of our op, for one grid."""
+    """A spectral layer in terms of our op, for one grid. Calling it runs the layer."""
 
     name: str
     weight: Callable[[Any], Tensor]  # of the module, as `(inputs, outputs, *modes, 2)`
@@ -41,6 +41,13 @@ class Convention:
             )  # fmt: skip
 
 
+class Guess(NamedTuple):
+    """What a layer may compute, on any grid."""
+
+    on_grid: Callable[[Sequence[int]], Convention]
+    smallest_grid: Sequence[int]  # from which on all its modes fit
+
+
 def wired(
     name: str,
     weight: Callable[[Any], Tensor],
@@ -48,6 +55,7 @@ def wired(
     grid: Sequence[int],
     output_shape: Sequence[int],
 ) -> Convention:
+    """The convention of a weight whose leading axes are wired like this."""
     frequencies = [list(dict.fromkeys(pair for pair in wiring if pair)) for wiring in wirings]
     merges = {
         2 + axis: [pairs.index(pair) if pair else len(pairs) for pair in wiring]

@@ -3,7 +3,7 @@ from torch import nn
 from torch.nn import functional
 
 import picp_fast as pf
-from tests.support import relative_error
+from tests.support import operators_run, relative_error
 
 
 def results(model, inputs):
@@ -20,6 +20,19 @@ def results(model, inputs):
 def assert_same(fast, model, *inputs):
     errors = list(map(relative_error, results(fast, inputs), results(model, inputs)))
     assert all(error <= 1e-5 for error in errors), errors
+
+
+def ran_fft(function):
+    return any("fft" in name for name in operators_run(function))
+
+
+def edited(base, name, function):
+    """An instance of a subclass of `base` in which `function` is the method of that name."""
+    return type("Edited", (base,), {name: function, "__module__": function.__module__})()
+
+
+def sample(batch=2, grid=(8, 8)):
+    return torch.randn(batch, 4, *grid)
 
 
 def entry(fast, name):
@@ -44,11 +57,14 @@ class Layer(nn.Module):
     def edit(self, spectrum):
         return spectrum
 
+    def mix(self, corner, weight):
+        return torch.einsum("bixy,ioxy->boxy", corner, weight)
+
     def forward(self, x):
         m, spectrum = self.modes, self.edit(torch.fft.rfft2(x))
         out = torch.zeros(spectrum.shape, dtype=spectrum.dtype, device=x.device)
-        out[:, :, :m, :m] = torch.einsum("bixy,ioxy->boxy", spectrum[:, :, :m, :m], self.weights1)
-        out[:, :, -m:, :m] = torch.einsum("bixy,ioxy->boxy", spectrum[:, :, -m:, :m], self.weights2)
+        out[:, :, :m, :m] = self.mix(spectrum[:, :, :m, :m], self.weights1)
+        out[:, :, -m:, :m] = self.mix(spectrum[:, :, -m:, :m], self.weights2)
         return torch.fft.irfft2(out, s=x.shape[-2:])
 
 

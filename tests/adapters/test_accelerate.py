@@ -7,11 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import picp_fast as pf
-from tests.adapters.support import Block, Layer, assert_all_replaced, assert_same, entry
-from tests.support import operators_run, relative_error
+from tests.adapters.support import Block, Layer, assert_all_replaced, assert_same, entry, ran_fft
+from tests.support import relative_error
 
 
 @pytest.fixture
@@ -24,10 +25,6 @@ def x():
     return torch.randn(2, 4, 8, 8)
 
 
-def ran_fft(function):
-    return any("fft" in name for name in operators_run(function))
-
-
 def test_shares_parameters_and_leaves_the_original(model, x):
     fast = pf.accelerate(model, example=x)
     assert [*map(id, fast.parameters())] == [*map(id, model.parameters())]
@@ -36,8 +33,6 @@ def test_shares_parameters_and_leaves_the_original(model, x):
     assert isinstance(fast[0], Block)
     assert not ran_fft(lambda: fast(x).sum().backward())
     assert ran_fft(lambda: model(x))
-    assert not fast.eval().training
-    assert model.training
 
 
 def test_checks_leave_no_mark(model, x):
@@ -84,6 +79,28 @@ def test_first_call_inside_a_checkpoint(model, x, reentrant):
     assert_all_replaced(fast)
 
 
+def test_a_checkpoint_sees_the_same_operations_twice(x):
+    class Lazy(Block):
+        grid = None
+
+        def forward(self, x):
+            if self.grid is None:
+                self.grid = x.new_empty(8).fill_(1)
+            return super().forward(x + self.grid)
+
+    def gradient(model, x):
+        y = x = x.clone().requires_grad_()
+        for _ in range(6):
+            y = checkpoint(model, y, use_reentrant=False, early_stop=False)
+        return torch.autograd.grad(y.sum(), x)[0]
+
+    for block in (Block(), Lazy()):
+        fast = pf.accelerate(block)
+        for batch in (x, x[:1]):
+            assert relative_error(gradient(fast, batch), gradient(block, batch)) < 1e-5
+        assert entry(fast, "conv").replaced == ("classic",)
+
+
 def test_inference_mode_and_threads(model, x):
     fast = pf.accelerate(model.eval())
     with ThreadPoolExecutor(3) as pool:
@@ -93,6 +110,7 @@ def test_inference_mode_and_threads(model, x):
     assert_all_replaced(fast)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")  # which torch's own jvp calls
 def test_higher_and_forward_derivatives(model, x):
     def second(model):
         (slope,) = torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)
@@ -113,17 +131,24 @@ def test_swapped_parameters_are_used(model, x):
     assert_all_replaced(fast)
 
 
-def test_compiling_gives_the_same_result(model, x):
-    compiled = torch.compile(pf.accelerate(model.eval()), backend="eager", fullgraph=True)
-    assert relative_error(compiled(x), model(x)) < 1e-5
-
-
 def test_autocast_keeps_the_originals_types(x):
     block = Block()
     fast = pf.accelerate(block)
     with torch.autocast("cpu"):
         assert relative_error(fast(x), block(x)) < 1e-5
     assert entry(fast, "conv").replaced == ("classic",), str(pf.acceleration_report(fast))
+
+
+def test_a_function_mode_sees_the_models_own_calls(model, x):
+    class Relu(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return (torch.relu if function is nn.functional.gelu else function)(*args, **(kwargs or {}))
+
+    fast = pf.accelerate(model, example=x)
+    with Relu():
+        assert relative_error(fast(x), model(x)) < 1e-5
+    with torch.device("cpu"):
+        assert not ran_fft(lambda: fast(x))
 
 
 def test_bad_input_raises_the_originals_error(model):

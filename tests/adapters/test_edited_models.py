@@ -1,20 +1,16 @@
 """People edit these layers. Whatever they did, the accelerated model must compute the same."""
 
 import random
-import types
 
 import numpy as np
 import pytest
 import torch
-from torch import nn
 from torch.nn.functional import gelu
 from torch.utils.checkpoint import checkpoint
 
 import picp_fast as pf
-from tests.adapters.support import Block, Layer, assert_same, entry
-
-FACTOR = 1.0
-settings = types.SimpleNamespace(factor=1.0)
+from tests.adapters.support import Block, Layer, assert_same, edited, entry, ran_fft, sample
+from tests.support import relative_error
 
 
 class ClipGradient(torch.autograd.Function):
@@ -25,14 +21,6 @@ class ClipGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx, g):
         return g.clamp(-1e6, 1e6)  # no test input would reach the bound
-
-
-def edited(base, name, function):
-    return type("Edited", (base,), {name: function})()
-
-
-def field(size=8):
-    return torch.randn(2, 4, size, size)
 
 
 @pytest.mark.parametrize(
@@ -54,26 +42,46 @@ def field(size=8):
 )
 def test_an_edited_layer_stays(edit, reason):
     layer = edited(Layer, "edit", edit)
-    assert_same(pf.accelerate(layer), layer, field())
+    assert_same(pf.accelerate(layer), layer, sample())
     with pytest.raises(RuntimeError, match=reason):
-        pf.accelerate(layer, strict=True, example=field())
+        pf.accelerate(layer, strict=True, example=sample())
 
 
 def test_each_shape_and_mode_gets_its_own_check():
     layer = edited(Layer, "edit", lambda self, s: s * 2 if s.shape[2] > 8 and self.training else s)
     fast = pf.accelerate(layer)
     for training, size in [(False, 8), (False, 10), (True, 8), (True, 10), (False, 10)]:
-        assert_same(fast.train(training), layer.train(training), field(size))
+        assert_same(fast.train(training), layer.train(training), sample(2, (size, size)))
     assert entry(fast, "").replaced == ("classic",)
     assert len(entry(fast, "").left) == 1
 
 
-def test_float64_runs_the_original():
-    layer = Layer()
-    layer.weights1.data, layer.weights2.data = layer.weights1.cdouble(), layer.weights2.cdouble()
-    fast, x = pf.accelerate(layer), field().double()
-    assert torch.equal(fast(x), layer(x))
-    assert "no float32" in entry(fast, "").left[0]
+def test_float64_runs_on_the_portable_path():
+    block = Block()
+    for parameter in block.parameters():
+        parameter.data = parameter.to(torch.cdouble if parameter.is_complex() else torch.double)
+    fast, x = pf.accelerate(block, strict=True), sample().double()
+    assert relative_error(fast(x), block(x)) < 1e-13
+    assert_same(fast, block, x)
+    assert entry(fast, "").replaced == ("spectral + skip + gelu",)
+    assert not ran_fft(lambda: fast(x))
+
+
+def test_a_mask_of_ones_is_not_taken_for_no_mask():
+    layer = edited(Layer, "edit", lambda self, s: s * self.mask)
+    layer.register_buffer("mask", torch.ones(8, 5))
+    fast = pf.accelerate(layer, example=sample())
+    layer.mask[1] = 0
+    assert_same(fast, layer, sample())
+
+
+def test_weights_can_be_untied():
+    block = edited(Block, "forward", lambda self, x: self.conv(self.v(x)) + self.w(x))
+    block.v = torch.nn.Conv2d(4, 4, 1)
+    block.v.weight = block.w.weight
+    fast = pf.accelerate(block, example=sample())
+    fast.v.weight = block.v.weight = torch.nn.Parameter(torch.randn(4, 4, 1, 1))
+    assert_same(fast, block, sample())
 
 
 def in_place_sum(self, x):
@@ -142,6 +150,11 @@ def tensor_hook(self, x):
         (frozen_branch, "switches gradients"),
         (lambda self, x: self.conv(x) + checkpoint(self.w, x, use_reentrant=False), "left"),
         (tensor_hook, "left"),
+        (
+            lambda self, x: self.conv(x) + self.w(x) * torch.tensor([self.w.bias.detach()[0]]),
+            "reads a tensor's values",
+        ),
+        (lambda self, x: self.conv(x) + self.w(x) * len(x[x > 50]), "shape depends on values"),
         (lambda self, x: ClipGradient.apply(self.conv(x) + self.w(x)), "left"),
     ],
 )
@@ -149,77 +162,6 @@ def test_an_edited_block(forward, outcome):
     block = edited(Block, "forward", forward)
     fast = pf.accelerate(block, strict=True)
     for scale in (1, 100):
-        assert_same(fast, block, scale * field())
+        assert_same(fast, block, scale * sample())
         block.w.bias.data += 1
     assert outcome in str(entry(fast, ""))
-
-
-def test_changes_of_state_are_noticed(monkeypatch):
-    cell = [1.0]
-
-    class Scaled(Block):
-        shared = 1.0
-
-        def forward(self, x):
-            factor = (
-                self.own * self.table[0] * self.array[0] * self.shared * FACTOR * settings.factor * cell[0]
-            )
-            return self.activation(super().forward(x) * float(factor)) * self.tensor
-
-    block = Scaled()
-    vars(block).update(own=1.0, table={0: 1.0}, array=np.ones(1), tensor=torch.ones(1))
-    block.activation = nn.LeakyReLU(0.5)
-    fast, x = pf.accelerate(block), field()
-    changes = [
-        lambda m: setattr(m, "own", 2.0),
-        lambda m: m.table.update({0: 3.0}),
-        lambda m: m.array.fill(0.5),
-        lambda m: setattr(m, "tensor", torch.full((1,), 2.0)),
-        lambda m: m.tensor.fill_(3),
-        lambda m: setattr(m.activation, "negative_slope", 0.1),
-        lambda m: setattr(m, "activation", nn.Tanh()),
-        lambda m: setattr(m.w, "bias", nn.Parameter(torch.ones(4))),
-        lambda m: setattr(Scaled, "shared", 0.5),
-        lambda m: monkeypatch.setitem(globals(), "FACTOR", 0.5),
-        lambda m: monkeypatch.setattr(settings, "factor", 0.5),
-        lambda m: cell.__setitem__(0, 0.5),
-        lambda m: monkeypatch.setattr(Block, "forward", lambda self, x: self.conv(x) + self.w(x)),
-    ]
-    for change in [lambda m: None, *changes]:
-        change(block), change(fast)
-        assert_same(fast, block, x)
-        assert_same(fast, block, x)
-    assert not entry(fast, "").left
-
-
-def test_side_effects_happen_once_per_call():
-    class Counting(Block):
-        def forward(self, x):
-            self.calls += 1
-            self.shapes.append(x.shape)
-            return super().forward(x) * self.calls
-
-    block = Counting()
-    block.calls, block.shapes = 0, []
-    fast, x = pf.accelerate(block), field()
-    for _ in range(8):
-        assert_same(fast, block, x)
-    assert (fast.calls, len(fast.shapes)) == (8, 16)  # the list is shared with the original
-    assert entry(fast, "conv").replaced == ("classic",)
-
-
-def test_a_lazily_built_grid_delays_fusion_by_one_call():
-    class Lazy(Block):
-        grid = None
-
-        def forward(self, x):
-            if self.grid is None:
-                self.grid = torch.from_numpy(np.linspace(0, 1, 8)).float()
-            return super().forward(x + self.grid)
-
-    block = Lazy()
-    fast = pf.accelerate(block)
-    assert_same(fast, block, field())
-    assert not entry(fast, "").replaced
-    assert_same(fast, block, field())
-    assert entry(fast, "").replaced

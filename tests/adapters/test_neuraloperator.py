@@ -87,7 +87,7 @@ def test_output_shape_and_changing_modes():
     model, x = models.TFNO((8, 8), 1, 1, hidden_channels=4, n_layers=2), torch.randn(1, 1, 12, 12)
     fast = pf.accelerate(model, strict=True)
     for modes in [(8, 8), (3, 4), (6, 6), (3, 4), (4, 2), (5, 5), (7, 3)]:
-        fast.n_modes = model.n_modes = modes
+        model.n_modes = modes
         for shape in (None, (16, 9), None):
             assert relative_error(fast(x, output_shape=shape), model(x, output_shape=shape)) < 1e-5
 
@@ -132,9 +132,15 @@ def test_as_conv_module():
     model = models.FNO((4, 6), 1, 1, hidden_channels=4)
     fast = models.FNO((4, 6), 1, 1, hidden_channels=4, conv_module=Ours)
     fast.load_state_dict({name: value for name, value in model.state_dict().items() if name != "_metadata"})
-    for candidate in (fast, copy.deepcopy(fast)):
+    for candidate in (fast, copy.deepcopy(fast), pf.accelerate(fast)):
         assert_same(candidate, model, torch.randn(2, 1, 9, 10))
         assert_all_replaced(candidate)
+
+
+def test_its_registry_of_models_is_left_alone():
+    registered = dict(models.base_model.BaseModel._models)
+    pf.accelerate(models.FNO((4, 4), 1, 1, hidden_channels=4))
+    assert models.base_model.BaseModel._models == registered
 
 
 def test_complex_data_stays_and_says_why():

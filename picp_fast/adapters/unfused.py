@@ -1,0 +1,54 @@
+"""Speeds up a block that has not been checked yet, one operation at a time."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from picp_fast import ops
+from picp_fast.adapters.calls import Call
+from picp_fast.ops import dispatch
+
+_FEWEST_POINTS = 2048  # in a batch; on fewer, planning for a new shape takes longer than it saves
+_CONVOLUTIONS = {torch.conv1d: 3, torch.conv2d: 4, torch.conv3d: 5}  # and the dimensions of their tensors
+
+
+def run(block: nn.Module, call: Call) -> Any:
+    """The block's own code, with its spectral layers and 1x1 convolutions on our kernels if that pays."""
+    x = call.tensors[0]
+    if x.ndim < 3 or x.numel() < _FEWEST_POINTS * min(x.shape[1], x.shape[-1]):  # channels first or last
+        return block.forward(*call.arguments, **call.options)
+    with PointwiseKernels():
+        return call.run()
+
+
+class PointwiseKernels(TorchFunctionMode):
+    """Runs 1x1 convolutions on our kernel. That needs no check, since the block's own code still runs."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in _CONVOLUTIONS and not kwargs and _is_pointwise(_CONVOLUTIONS[function], *args):
+            return ops.linear(args[0], args[1].flatten(1), *args[2:3])
+        return function(*args, **(kwargs or {}))
+
+
+def is_pointwise(kernel: Any, stride: Any = (1,), padding: Any = (0,), _: Any = (), groups: int = 1) -> bool:
+    """Whether a convolution with a kernel of this shape, and these arguments, only mixes channels."""
+    sequences = isinstance(stride, (tuple, list)) and isinstance(padding, (tuple, list))
+    return sequences and math.prod(kernel) == 1 and set(stride) == {1} and set(padding) == {0} and groups == 1
+
+
+def _is_pointwise(
+    dimensions: int, x: Tensor, weight: Tensor, bias: Tensor | None = None, *others: Any
+) -> bool:
+    tensors = [x, weight] if bias is None else [x, weight, bias]
+    return (
+        all(type(t) in (Tensor, nn.Parameter) and t.dtype == torch.float32 and t.is_cpu for t in tensors)
+        and x.ndim == weight.ndim == dimensions
+        and x.shape[1] == weight.shape[1]
+        and x.numel() > 0
+        and is_pointwise(weight.shape[2:], *others)
+        and not torch.is_autocast_enabled("cpu")
+        and dispatch.is_eager()
+    )
