@@ -30,7 +30,10 @@ def observer_of(parts: Parts, calibration: Calibration | None = None) -> Observe
     )
     observer = Observer(model, modules_of(model), sources, has_quantiles, device_of(model))
     if calibration is not None:
-        observer.sources, observer.shape = replace(sources, beta=calibration.beta), calibration.shape
+        observer.sources, observer.shape = (
+            replace(sources, filter=calibration.filter, beta=calibration.beta),
+            calibration.shape,
+        )
     return observer
 
 
@@ -110,7 +113,7 @@ class Binding:
         def physics(x: Tensor, u: Tensor) -> Tensor:
             evidence = Evidence(x, range(1), sources, u)
             has_own_estimate = sources.solve is None and sources.estimates_error
-            return torch.cat([evidence.residual, *([evidence.estimate] if has_own_estimate else [])], 1)
+            return torch.cat([evidence.residual, *([evidence.raw_estimate] if has_own_estimate else [])], 1)
 
         def method(x: Tensor, u: Tensor) -> Tensor:
             outline = outline_of(Evidence(x, range(1), sources, u), calibration.scale, False)

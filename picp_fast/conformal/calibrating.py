@@ -16,7 +16,7 @@ from picp_fast._utils.watch import reachable
 from picp_fast.conformal import leakage
 from picp_fast.conformal.binding import Binding, Parts, described
 from picp_fast.conformal.calibration import Calibration, scores_of
-from picp_fast.conformal.correction import fit_beta
+from picp_fast.conformal.correction import fit_beta, fit_filter
 from picp_fast.conformal.engine.batch import Batch
 from picp_fast.conformal.engine.quantile import Pool
 from picp_fast.conformal.engine.ranks import Rational
@@ -84,6 +84,10 @@ class Calibrating:
             return
         check = (lambda batch: None) if self._is_tuning_given else self._refuse_trained_on
         tuning = Tuning(self.run, observer, samples, self.alphas[0], self.parts["guarantee"], check)
+        if observer.sources.physics is not None and (
+            self.parts["correct"] or getattr(method, "filters", False)
+        ):
+            observer.sources = replace(observer.sources, filter=fit_filter(tuning))
         if self.parts["correct"]:
             observer.sources = replace(observer.sources, beta=fit_beta(tuning))
         self._scale = method.fit(tuning)
@@ -132,6 +136,7 @@ class Calibrating:
         q = find_q(self.pooling, pools, self._tuning_scores)
         leakage.refuse_repeats(self._hashed, tuning, group)
         assert observer.shape is not None
+        is_estimate_used = observer.sources.beta is not None or getattr(self._scale, "uses_estimate", True)
         calibration = Calibration(
             scale=self._scale,
             beta=observer.sources.beta,
@@ -142,6 +147,7 @@ class Calibrating:
             fields=count,
             tuning_fields=0 if tuning is None else len(tuning),
             weights=self._weights,
+            filter=observer.sources.filter if is_estimate_used else None,
             sizes=self._sizes,
             channel_names=channel_names,
             tuning_hashes=None if tuning is None else torch.from_numpy(np.sort(tuning)),

@@ -54,6 +54,7 @@ class Calibration:
     fields: int  # the number of samples that the quantile saw
     tuning_fields: int
     weights: str | None  # a hash of the model's
+    filter: Scale | None = field(default=None, repr=False)  # which gives the estimate
     sizes: tuple[float, ...] | None = None  # of each channel's scores, for a joint promise
     channel_names: ChannelNames | None = None
     tuning_hashes: Tensor | None = field(default=None, repr=False)
@@ -75,6 +76,8 @@ class Calibration:
         ]
         if isinstance(terms := getattr(self.scale, "weights", None), dict):
             lines.append(f"Scale: {' + '.join(f'{_numbers(w)} × {name}' for name, w in terms.items())}.")
+        if self.filter is not None:
+            lines.append(f"Estimate: {self.filter}.")
         if self.beta is not None:
             lines.append(f"Centre: prediction + {_numbers(self.beta)} × estimate.")
         if getattr(method, "tunes", False) and not self.tuning_fields:

@@ -1,10 +1,13 @@
 """What is known about a batch of predictions. Every scale is made from it."""
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,8 +20,8 @@ from picp_fast.physics import Physics
 Sigma = Callable[[Tensor, Tensor], Tensor]
 """(x, prediction) -> the expected size of the error, up to a factor."""
 
-Solve = Callable[[Tensor, Tensor], Tensor]
-"""(x, residual) -> about A⁻¹ residual, which estimates truth - prediction."""
+Solve = Callable[..., Tensor]
+"""(x, residual) -> about truth - prediction. If it has a parameter `prediction`, it gets that too."""
 
 _SIGMA_FLOOR = 1e-3  # of its mean over the sample
 
@@ -31,6 +34,7 @@ class Sources:
     sigma: Sigma | None = None
     solve: Solve | None = None
     cycles: int | None = None
+    filter: Callable[["Evidence"], Tensor] | None = None  # which makes ê of the raw estimate and the rest
     beta: tuple[float, ...] | None = None  # the centre is prediction + β ê
 
     @property
@@ -38,6 +42,12 @@ class Sources:
         return self.physics is not None and (
             self.solve is not None or hasattr(self.physics, "estimate_error")
         )
+
+    @cached_property
+    def solve_sees_prediction(self) -> bool:
+        with suppress(TypeError, ValueError):  # a function written in C has no signature
+            return "prediction" in inspect.signature(getattr(self.solve, "forward", self.solve)).parameters  # type: ignore[arg-type]
+        return False
 
 
 @dataclass
@@ -58,10 +68,15 @@ class Evidence:
     high: Tensor | None = None
     truth: Tensor | None = None  # equal to the prediction outside the mask
     mask: Tensor | None = None
+    ids: np.ndarray | None = None  # of samples with a truth, among those of all processes
 
     @property
     def has_sigma(self) -> bool:
         return not (self.sources.sigma is None and self.spread is None and self.low is None)
+
+    @property
+    def has_estimate(self) -> bool:
+        return self.sources.estimates_error or self.sources.filter is not None
 
     @cached_property
     def residual(self) -> Tensor:
@@ -73,9 +88,15 @@ class Evidence:
     @cached_property
     def estimate(self) -> Tensor:
         """ê, about truth - prediction."""
+        return self.raw_estimate if self.sources.filter is None else self.sources.filter(self)
+
+    @cached_property
+    def raw_estimate(self) -> Tensor:
+        """The equation's own, or that of `solve`, before any filter."""
         physics, solve, cycles = self.sources.physics, self.sources.solve, self.sources.cycles
         if solve is not None:
-            return self._checked(solve(self.x, self.residual), "solve", "error estimate")
+            more = {"prediction": self.prediction} if self.sources.solve_sees_prediction else {}
+            return self._checked(solve(self.x, self.residual, **more), "solve", "error estimate")
         if physics is None or not hasattr(physics, "estimate_error"):
             raise ValueError("an error estimate needs a built-in equation as physics=, or a `solve`")
         estimate = physics.estimate_error(self.x, self.prediction, *([] if cycles is None else [cycles]))

@@ -33,6 +33,7 @@ class Method(Protocol):
 
     - `needs`: which of "sigma", "residual" and "estimate" it reads, so that a missing one is reported early.
     - `sigma`, `solve` and `cycles`, as `Auto` has, with which the evidence is then computed.
+    - `filters = True`: its estimate is first improved by a filter that is fitted to the tuning samples.
     - `between_quantiles = True`: the band lies around a quantile model's interval, as in `CQR`.
     """
 
@@ -127,7 +128,8 @@ class Multigrid:
     """A band whose width follows the error estimate ê: the scale is |ê| plus a tuned floor.
 
     ê is what a rough solve of the equation says the error is. It comes from that many `cycles` of the
-    equation's own solver, by default one, or from your `solve(x, residual)`.
+    equation's own solver, by default one, or from your `solve(x, residual)`. A `solve` with a parameter
+    named `prediction` gets that too.
     """
 
     solve: Solve | None = None
@@ -156,7 +158,7 @@ class Auto(Multigrid):
 
     sigma: Sigma | Sampler | None = None
 
-    name, needs = "auto", ()  # type: ignore[assignment]
+    name, filters, needs = "auto", True, ()  # type: ignore[assignment]
 
     def fit(self, tuning: Tuning | None) -> Scale:
         if tuning is None:
@@ -175,7 +177,7 @@ class Auto(Multigrid):
 
 def available_factors(evidence: Evidence) -> Columns:
     names = ["sigma"] * evidence.has_sigma + ["residual"] * (evidence.sources.physics is not None)
-    names += ["mean estimate", "estimate"] * evidence.sources.estimates_error
+    names += ["mean estimate", "estimate"] * evidence.has_estimate
     return {name: FACTORS[name](evidence) for name in names}
 
 

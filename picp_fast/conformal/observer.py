@@ -79,7 +79,7 @@ class Observer:
                 if outputs is None:
                     outputs = self.outputs(x, batch.prediction, batch.indices)
                 outputs = {name: outputs[name].to(x.device) for name in OUTPUTS if name in outputs}
-                evidence = Evidence(x, batch.indices, self.sources, **outputs)
+                evidence = Evidence(x, batch.indices, self.sources, ids=batch.ids, **outputs)
                 evidence.truth, evidence.mask = checked_truth(batch, evidence.prediction)
                 if self.shape is None:
                     self.shape, self.prescribed = tuple(batch.y.shape[1:]), evidence.prescribed

@@ -70,6 +70,10 @@ class Blend:
     def uses_physics(self) -> bool:
         return any(map(is_physical, self.weights))
 
+    @property
+    def uses_estimate(self) -> bool:
+        return any("estimate" in name for name in self.weights)
+
     def fused_scores(self, evidence: Evidence, truth: Tensor) -> Tensor | None:
         """PI-CP's scores, if this is its scale and the physics can give them without storing the residual."""
         score, lam = getattr(evidence.sources.physics, "score", None), self.weights.get("residual", ())

@@ -1,6 +1,6 @@
 """Samples that the quantile never sees, on which a method fits its scale."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from typing import TypeVar, overload
 
@@ -87,6 +87,11 @@ class Tuning:
         return self.gather(
             lambda e: torch.ones_like(e.prediction, dtype=torch.bool) if e.mask is None else e.mask
         )
+
+    @property
+    def ids(self) -> Sequence[int]:
+        """Of all processes' samples, rising, which is the order of what `gather` returns."""
+        return self._samples.ids
 
     @property
     def shape(self) -> tuple[int, ...]:

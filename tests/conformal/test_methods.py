@@ -157,6 +157,16 @@ def test_a_users_solve_scales_and_corrects_the_band_in_any_units(unit):
     assert ((band.center - y).abs() < 0.06 * unit).all()
 
 
+def test_a_users_solve_may_ask_for_the_prediction():
+    x, noise = torch.randn(2, 200, 1, 30)
+    method = pf.Multigrid(solve=lambda x, residual, prediction: prediction**2)
+    predictor = pf.ConformalPredictor(torch.sin, residual, method=method, correct=True)
+    truth = x.sin() + x.sin() ** 2
+    torch.testing.assert_close(
+        predictor.calibrate(x, truth + noise / 1e3).predict(x).center, truth, rtol=0, atol=1e-3
+    )
+
+
 def test_too_few_samples_to_tune_leave_the_centre_and_say_so():
     method = pf.Multigrid(solve=residual)
     predictor = pf.ConformalPredictor(torch.zeros_like, residual, method=method, correct=True)
