@@ -69,7 +69,7 @@ class Observer:
     def evidence(self, x: Tensor, given: Tensor | None) -> Evidence:
         """Of new samples. The caller has the model in eval mode."""
         x, indices = x.to(self.device), range(len(x))
-        return Evidence(x, indices, self.sources, **self.outputs(x, given, indices))
+        return Evidence(x, indices, self.sources, ids=None, **self.outputs(x, given, indices))
 
     def observe(self, batch: Batch, work: Callable[[Evidence], T], outputs: Columns | None = None) -> T:
         """`work` on the evidence of samples whose truth is known. `outputs` spare the model its run."""
