@@ -1,3 +1,4 @@
+import importlib
 import os
 from contextlib import ExitStack
 
@@ -10,19 +11,21 @@ if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
 import picp_fast as pf  # noqa: E402
-from picp_fast.ops import memory  # noqa: E402
+from picp_fast.ops import dispatch, memory  # noqa: E402
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--gpu", action="store_true", help="run only the Triton tests, on the GPU, with no C++ build"
     )
-    parser.addoption("--large", action="store_true", help="run only the tests that need much memory")
+    parser.addoption("--large", action="store_true", help="run only the tests that need much memory or time")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
-    config.addinivalue_line("markers", "large: needs up to 12 GiB of memory, and runs only under --large")
+    config.addinivalue_line(
+        "markers", "large: needs minutes, or up to 12 GiB of memory, and runs only under --large"
+    )
     config.addinivalue_line("markers", "not_interpreted: too slow for Triton's interpreter")
     config.addinivalue_line("markers", "xdist_group: tests that must not run at the same time")
     if config.getoption("--gpu") and not GPU:
@@ -36,16 +39,21 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    items[:] = [
-        item for item in items if bool(item.get_closest_marker("large")) == config.getoption("--large")
-    ]
-    if config.getoption("--gpu"):
-        items[:] = [item for item in items if "device" in item.fixturenames or item.get_closest_marker("gpu")]
-    elif not GPU:
-        items[:] = [i for i in items if not (i.get_closest_marker("not_interpreted") and "triton" in i.name)]
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    """What does not run is counted: as deselected if another option runs it, and else as skipped."""
+    chosen = {item: _is_chosen(config, item) for item in items}
+    config.hook.pytest_deselected(items=[item for item in items if not chosen[item]])
+    items[:] = filter(chosen.get, items)
+    for item in [] if GPU else items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        elif item.get_closest_marker("not_interpreted") and "triton" in item.name:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device: too slow for Triton's interpreter"))
+
+
+def _is_chosen(config, item):
+    if bool(item.get_closest_marker("large")) != config.getoption("--large"):
+        return False
+    return not config.getoption("--gpu") or "device" in item.fixturenames or item.get_closest_marker("gpu")
 
 
 @pytest.fixture
@@ -54,6 +62,10 @@ def device(request):
     with ExitStack() as stack:
         if request.param == "triton":
             pytest.importorskip("triton")
+            if not GPU:
+                importlib.import_module("tests.interpreter").speed_up()
+            elif dispatch.choose(torch.ones(1, device="cuda")) != "triton":
+                pytest.skip("Triton does not support this card, which runs the portable path")
             stack.enter_context(pf.backend("triton"))
             stack.enter_context(numpy.errstate(all="ignore"))  # the interpreter would warn of each inf - inf
             yield torch.device("cuda" if GPU else "cpu")
