@@ -44,6 +44,7 @@ def backend(name: Backend) -> Iterator[None]:
 
     `name` is "cpu" for the C++ kernels, "triton" for the GPU kernels, or "reference" for plain PyTorch,
     which runs on any device. A backward pass follows its forward pass, inside the context or after it.
+    torch.export records a forced backend's kernels, and otherwise the reference.
 
         with pf.backend("reference"):
             expected = model(x)
@@ -74,7 +75,7 @@ def choose(
         obstacle = f"the tensor is on {x.device}"
     elif x.is_cpu and forced != "triton" and not native.available():
         obstacle = "the C++ kernels were not built"
-    elif x.is_cuda and not _triton_supports(x.device):
+    elif (x.is_cuda or forced == "triton") and not _triton_supports(x.device):
         obstacle = "it needs Triton, and an NVIDIA GPU of compute capability 8.0 or later"
     elif is_tracing():
         obstacle = "torch.jit.trace cannot record the kernels"
@@ -89,14 +90,17 @@ def choose(
 
 @private.assume_constant_result
 def _triton_supports(device: torch.device) -> bool:
-    return _is_supported_card(device)  # the compiler would look through a cache, but not through this
+    return _is_supported(device)  # the compiler would look through a cache, but not through this
 
 
 @cache
-def _is_supported_card(device: torch.device) -> bool:
-    if torch.version.hip or find_spec("triton") is None:  # AMD's GPUs are "cuda" devices too
+def _is_supported(device: torch.device) -> bool:
+    if find_spec("triton") is None:
         return False
-    return torch.cuda.get_device_capability(device) >= OLDEST_CARD
+    if device.type == "cpu":  # in its interpreter
+        return True
+    # AMD's GPUs are "cuda" devices too.
+    return not torch.version.hip and torch.cuda.get_device_capability(device) >= OLDEST_CARD
 
 
 def float64_device(device: torch.device) -> torch.device:
@@ -180,7 +184,7 @@ def unobserved(*values: Tensor | float | None, constant: bool = False) -> bool:
 
 
 def direct(*values: Tensor | float | None) -> bool:
-    """Whether a kernel may run outside its registered op, which takes longer than a small field does."""
+    """Whether a kernel may run outside its registered op, which takes longer than a small kernel does."""
     return unobserved(*values, constant=True)
 
 

@@ -29,6 +29,7 @@ def snug_tile_size(size: int, largest: int) -> int:
 
 
 def count_tiles(size: int, tile: int) -> int:
+    """How many tiles cover `size`."""
     return -(-size // tile)  # triton.cdiv takes ten times as long on the host
 
 
@@ -97,9 +98,9 @@ def gelu(z: tl.tensor) -> tl.tuple:
     tail = tl.exp2(p * a - 1.0)
     r = ((-1.41677161e-5 * a + 0.000175453645) * a - 0.000714130091) * a - 0.000586723987
     r = (((r * a + 0.0196879562) * a - 0.109205973) * a - 0.636592717) * a - 0.797884869
-    left = tail * (r * a + 1.0)
-    # As in torch, the value at -inf is NaN, and so is the slope at either infinity.
-    return z - tl.minimum(z, 0.0) - a * tail, tl.where(z < 0, left, 1.0 - left) + (z - z)
+    # The products with zero give torch's NaNs: the slope at either infinity, and the value at -inf.
+    left = tail * (r * a + (0.0 * z + 1.0))
+    return z * (z > 0) - a * tail, tl.where(z < 0, left, 1.0 - left)
 
 
 @triton.jit

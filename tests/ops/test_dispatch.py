@@ -1,8 +1,8 @@
 import os
-import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -32,6 +32,7 @@ def test_choice_follows_dtype_and_device():
 
 
 def test_forcing_nests_and_stays_in_its_thread():
+    pytest.importorskip("triton")
     x = torch.ones(1)
     with pf.backend("reference"), ThreadPoolExecutor(1) as pool:
         with pf.backend("triton"):
@@ -45,7 +46,13 @@ def test_a_forced_backend_that_cannot_run_raises():
     layer = pf.SpectralConv(1, 1, 2).double()
     with pf.backend("cpu"), pytest.raises(RuntimeError, match=r"no kernel for torch\.float64"):
         layer(torch.ones(1, 1, 8).double())
-    assert "needs CUDA tensors" in python("with pf.backend('triton'): layer(x)").stderr
+
+
+def test_triton_on_the_cpu_needs_its_interpreter(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr("picp_fast.ops.launch.INTERPRETED", False)
+    with pf.backend("triton"), pytest.raises(RuntimeError, match="needs CUDA tensors"):
+        pf.SpectralConv(1, 1, 2)(torch.ones(1, 1, 8))
 
 
 def test_unknown_names_list_the_choices():
@@ -65,7 +72,7 @@ def test_the_forced_instruction_sets_library_runs(name, monkeypatch):
     with pf.ops.instruction_set(name):
         pf.SpectralConv(1, 1, 2)(torch.ones(1, 1, 8))
     assert len(calls) == 1
-    assert re.search(rf"/{name}\.[^/]*so$", library.__file__)
+    assert Path(library.__file__).name.split(".")[0] == name
 
 
 def test_start_up_loads_one_instruction_set_and_no_large_library():
@@ -112,8 +119,8 @@ def test_only_cards_that_triton_supports_get_its_kernels(
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(dispatch, "find_spec", lambda name: triton or None)
-    dispatch._is_supported_card.cache_clear()
-    request.addfinalizer(dispatch._is_supported_card.cache_clear)
+    dispatch._is_supported.cache_clear()
+    request.addfinalizer(dispatch._is_supported.cache_clear)
     x = SimpleNamespace(dtype=torch.float32, is_cpu=False, is_cuda=True, device=torch.device("cuda", 0))
     assert dispatch.choose(x) == expected
     if expected == "reference":
