@@ -3,7 +3,17 @@
 import torch
 from torch._dynamo.exc import BackendCompilerFailed
 
-from bench import accelerate, calibration, elasticity, features, layers, portable, quantile, residual
+from bench import (
+    accelerate,
+    calibration,
+    elasticity,
+    features,
+    layers,
+    portable,
+    quantile,
+    residual,
+    variants,
+)
 from bench.case import Case, Contest, Run
 
 
@@ -11,7 +21,17 @@ def all_cases(device: torch.device) -> list[Case]:
     torch.backends.cudnn.allow_tf32 = False  # or the peers' convolutions would run in TF32
     return [
         case
-        for suite in (layers, portable, features, accelerate, residual, elasticity, quantile, calibration)
+        for suite in (
+            layers,
+            portable,
+            features,
+            variants,
+            accelerate,
+            residual,
+            elasticity,
+            quantile,
+            calibration,
+        )
         for case in suite.cases(device)
     ]
 

@@ -149,6 +149,7 @@ CASES = {
     "Fourier block, 1D": _block(8, 32, (1021,), (16,)),
     "Fourier block, 2D": _block(4, 32, (64, 61), (24, 12)),
     "Fourier block, 3D": _block(1, 20, (24, 25, 32), (8, 8, 6)),
+    "Fourier block, 4D": _block(1, 8, (10, 16, 15, 16), (6, 8, 8, 4)),
     "Fourier block, long line": _block(1, 8, (20_000,), (128,)),
     "Fourier block, many modes": _block(2, 8, (8, 400), (4, 150)),
     "spectral layer": Case(ops.spectral_conv, [(4, 32, 64, 64), (32, 20, 24, 12, 2)]),

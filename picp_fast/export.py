@@ -113,8 +113,8 @@ def _write_onnx(
             optimize=False,
             verbose=False,
         )
-    assert exported is not None
-    optimizer.fold_constants(exported.model)
+        assert exported is not None
+        optimizer.fold_constants(exported.model)
     optimizer.remove_unused_nodes(exported.model)
     ClearMetadataAndDocStringPass()(exported.model)  # notes for debugging torch, as large as a small model
     exported.save(path, external_data=False)
@@ -122,13 +122,14 @@ def _write_onnx(
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Without the exporter's remarks on torchvision and on torch's own deprecated code."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+    """Without the exporter's remarks on torchvision, on what it folds, and on its own deprecated code."""
+    levels = {logger: logger.level for logger in map(logging.getLogger, ("torch.onnx", "onnxscript"))}
+    for logger in levels:
+        logger.setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*LeafSpec")
             yield
     finally:
-        logger.setLevel(level)
+        for logger, level in levels.items():
+            logger.setLevel(level)

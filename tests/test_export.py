@@ -94,6 +94,15 @@ def test_torchs_export_puts_no_condition_on_the_batch(grid):
     assert_agrees_at_any_batch(program.module(), layer, x)
 
 
+def test_many_modes_export_as_tables_up_to_a_limit():
+    layer, x = lively(pf.SpectralConv(1, 1, 300)), torch.randn(2, 1, 700)
+    traced = torch.jit.trace(layer, x)
+    assert not [node for node in traced.inlined_graph.nodes() if "fft" in node.kind()]
+    assert_agrees_at_any_batch(traced, layer, x)
+    with pytest.raises(ValueError, match="got 300 times 200,000"):
+        torch.jit.trace(layer, torch.ones(1, 1, 200_000))
+
+
 def test_torchs_export_takes_any_grid():
     model, free = small_fno(layers=1, padding=0.25), torch.export.Dim.DYNAMIC
     shapes = [{0: free, 2: free, 3: free}]

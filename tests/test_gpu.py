@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import picp_fast as pf
+from picp_fast.check import check_kernels
 from tests.nn.support import gradients, lively, small_fno
 from tests.ops.support import operands
-from tests.support import assert_matches_reference, relative_error
+from tests.support import assert_matches_reference, on_reference, relative_error
 
 pytestmark = pytest.mark.gpu
 
@@ -30,6 +31,17 @@ pytestmark = pytest.mark.gpu
 def test_large_shapes_match_reference(batch, width, grid, modes, block):
     inputs = [t.cuda() for t in operands(batch, width, width, grid, modes, block)]
     assert_matches_reference(partial(pf.ops.spectral_conv, gelu=block), inputs, "cuda")
+
+
+def test_the_users_check_passes():
+    assert [result for result in check_kernels(["cuda"]) if not result.passed] == []
+
+
+@pytest.mark.parametrize("modes", [(3, 2), (70, 2)], ids=["tables", "fft"])
+def test_portable_path_matches_the_cpus(modes):
+    model, x = small_fno(modes=modes), torch.randn(2, 2, 150, 8)
+    expected = gradients(model, x)
+    assert max(map(relative_error, on_reference(gradients, model.cuda(), x.cuda()), expected)) < 1e-5
 
 
 def test_reference_agrees_with_the_cpus():

@@ -12,10 +12,11 @@ from picp_fast._utils.checks import checked_count
 from picp_fast.nn.dropout import Dropout
 from picp_fast.nn.fusion import is_bare, parameters_of, pointwise
 from picp_fast.nn.padding import Padding, Points, checked_padding
+from picp_fast.nn.resampling import checked_shape, resampled
 from picp_fast.nn.spectral_conv import SpectralConv, checked_modes
 from picp_fast.ops import dispatch
 from picp_fast.ops.layer import check_field, without_autocast
-from picp_fast.ops.spectral import consuming_block
+from picp_fast.ops.spectral import consuming_block, factorized_conv
 
 HEAD_WIDTH = 128
 _STATE = "_extra_state"  # the key under which torch's tools expect what is neither parameter nor buffer
@@ -27,9 +28,11 @@ class FourierBlock(nn.Module):
     It is one op, unless something is attached to `spectral` or `skip`. Then they are called.
     """
 
-    def __init__(self, width: int, modes: Sequence[int], gelu: bool, dropout: float) -> None:
+    def __init__(
+        self, width: int, modes: Sequence[int], gelu: bool, dropout: float, factorized: bool = False
+    ) -> None:
         super().__init__()
-        self.spectral = SpectralConv(width, width, modes)
+        self.spectral = SpectralConv(width, width, modes, factorized)
         self.skip = nn.Linear(width, width)
         self.gelu = gelu
         self.dropout = Dropout(dropout) if dropout else None
@@ -59,6 +62,8 @@ class FourierBlock(nn.Module):
         if lift is not None:
             with without_autocast(x):
                 weight, skip = ops.linear(weight.unsqueeze(0), lift.T).squeeze(0), skip @ lift
+        if (spectral := self.spectral).factorized:
+            return self._dropped(factorized_conv(x, weight, skip, bias, modes=spectral.modes, gelu=self.gelu))
         block = consuming_block if consume else ops.spectral_conv
         return self._dropped(block(x, weight, skip, bias, gelu=self.gelu))
 
@@ -81,7 +86,7 @@ class FNO(nn.Module):
     Args:
         in_channels: channels of the input.
         out_channels: channels of the result.
-        modes: the Fourier modes to keep on each axis, as in `SpectralConv`. Its length is the grid's.
+        modes: the Fourier modes to keep on each axis, as in `SpectralConv`. There are one to four axes.
         width: channels in the blocks.
         layers: the number of blocks.
         coordinates: whether to append each point's position, i/N on each axis, to its channels.
@@ -89,7 +94,10 @@ class FNO(nn.Module):
             again before the head. A float is a fraction of each axis, and a sequence has one for each. An
             integer counts points on the training grid, which the model notes and stores with its weights.
         dropout: the probability of dropping a value after each block, in training.
+        factorized: whether each spectral layer is a sum of 1D layers, as in `SpectralConv`.
     """
+
+    factorized = False  # for models that version 0.1 pickled
 
     def __init__(
         self,
@@ -101,6 +109,7 @@ class FNO(nn.Module):
         coordinates: bool = True,
         padding: float | Sequence[float] = 0,
         dropout: float = 0.0,
+        factorized: bool = False,
     ) -> None:
         super().__init__()
         self.in_channels = checked_count("in_channels", in_channels)
@@ -112,10 +121,11 @@ class FNO(nn.Module):
         if not 0 <= dropout < 1:
             raise ValueError(f"expected dropout in [0, 1), got {dropout}")
         self.dropout = float(dropout)
+        self.factorized = bool(factorized)
 
         self.lift = nn.Linear(self.in_channels + len(self.modes) * self.coordinates, self.width)
         self.blocks = nn.ModuleList(
-            FourierBlock(self.width, self.modes, gelu=index < layers - 1, dropout=self.dropout)
+            FourierBlock(self.width, self.modes, index < layers - 1, self.dropout, self.factorized)
             for index in range(checked_count("layers", layers))
         )
         self.hidden = nn.Linear(self.width, HEAD_WIDTH)
@@ -136,10 +146,17 @@ class FNO(nn.Module):
         """The arguments that build this model again, ready for JSON."""
         names = ("in_channels", "out_channels", "width", "coordinates", "padding", "dropout", "modes")
         values = {name: getattr(self, name) for name in names} | {"layers": len(self.blocks)}
+        if self.factorized:  # only then, so that other models still match their stored checkpoints
+            values["factorized"] = True
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, output_shape: Sequence[int] | None = None) -> Tensor:
+        """`output_shape` gives the result on another grid of the same domain.
+
+        It is interpolated: by its Fourier series or, if the model is padded, by local cubics.
+        """
         check_field(x, self.in_channels, axes=len(self.modes))
+        shape = None if output_shape is None else checked_shape(output_shape, len(self.modes))
         margins = self._margins(dispatch.shape_of(x)[2:])
         first, *others = cast(Iterable[FourierBlock], self.blocks)
         weights = _weights_if_unobserved(first)
@@ -153,7 +170,8 @@ class FNO(nn.Module):
             private = bool(weights)  # whether no hook and no user's module can have kept h
             weights = _weights_if_unobserved(block)
             h = block.fused(h, *weights, consume=private) if weights else block(h)
-        return self._head(_padded(h, [-margin for margin in margins]))
+        y = self._head(_padded(h, [-margin for margin in margins]))
+        return y if shape is None else resampled(y, shape, periodic=not any(margins))
 
     def _margins(self, grid: Sequence[int]) -> list[int]:
         """The points of padding on each axis, or none at all."""

@@ -5,15 +5,17 @@ from picp_fast.ops.memory import release_memory
 from picp_fast.ops.native import instruction_set, instruction_sets
 from picp_fast.ops.pointwise import linear, mlp
 from picp_fast.ops.select import kth_value
-from picp_fast.ops.spectral import spectral_conv
+from picp_fast.ops.spectral import irfftn, rfftn, spectral_conv
 
 __all__ = [
     "backend",
     "instruction_set",
     "instruction_sets",
+    "irfftn",
     "kth_value",
     "linear",
     "mlp",
     "release_memory",
+    "rfftn",
     "spectral_conv",
 ]

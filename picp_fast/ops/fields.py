@@ -6,9 +6,9 @@ from torch import Tensor
 from picp_fast.ops import dispatch
 
 
-def packed(fields: Tensor) -> Tensor:
-    """The kernels take any stride between fields, but none within one."""
-    return fields if fields.is_contiguous() or fields[0].is_contiguous() else fields.contiguous()
+def packed(x: Tensor) -> Tensor:
+    """The kernels take any stride between samples, but none within one."""
+    return x if x.is_contiguous() or x[0].is_contiguous() else x.contiguous()
 
 
 def positive(name: str, k: Tensor) -> Tensor:
@@ -20,6 +20,7 @@ def positive(name: str, k: Tensor) -> Tensor:
 
 
 def require_positive(name: str, k: Tensor) -> None:
+    """Raise, naming the first bad point, unless `k` is positive and finite."""
     if not k.numel():
         return
     least, most = torch.stack(torch.aminmax(k.detach())).tolist()  # a GPU is waited for once

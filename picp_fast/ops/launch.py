@@ -73,12 +73,14 @@ def _compile_and_run(kernel: Any, programs: int, arguments: Sequence[Any], const
 
 
 class Card(NamedTuple):
+    """What a kernel's tiles depend on in a GPU."""
+
     multiprocessors: int
     hopper: bool  # its matrix units read shared memory; on other cards both operands take registers
 
 
 def card(x: Tensor) -> Card:
-    """What tiles are chosen by. Under the interpreter, a small H100."""
+    """The GPU that x is on. Under the interpreter, a small H100."""
     return _card(x.get_device()) if x.is_cuda else Card(2, True)
 
 

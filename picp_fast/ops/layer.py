@@ -60,8 +60,7 @@ class FusedLayer:
         )
 
     def __call__(self, x: Tensor, parameters: Sequence[Tensor | None], *options: Any) -> Tensor:
-        autocast = _autocast_enabled(x)
-        dtype = _result_dtype(x, parameters, autocast)
+        dtype = result_dtype(x, parameters)
         backend = dispatch.choose(x, transformable=True)
         precise = torch.promote_types(dtype, torch.float32)
         parameters = [p if p is None else _converted(p, precise) for p in parameters]
@@ -124,6 +123,7 @@ def _autocast_enabled(x: Tensor) -> bool:
 
 
 def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    """A context in which autocast is off for the device of x."""
     return torch.autocast(x.device.type, enabled=False) if _autocast_enabled(x) else nullcontext()
 
 
@@ -131,8 +131,9 @@ def _converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)  # a call saved is a microsecond saved
 
 
-def _result_dtype(x: Tensor, parameters: Sequence[Tensor | None], autocast: bool) -> torch.dtype:
-    autocast = autocast and x.dtype != torch.float64
+def result_dtype(x: Tensor, parameters: Sequence[Tensor | None]) -> torch.dtype:
+    """The dtype of a layer's result. It raises if x does not go with the parameters."""
+    autocast = _autocast_enabled(x) and x.dtype != torch.float64
     for parameter in parameters:
         if parameter is None:
             continue
@@ -164,5 +165,6 @@ def check_field(x: Tensor, channels: int, axes: int | None = None) -> None:
 
 
 def check_parameter(name: str, parameter: Tensor | None, *shape: int) -> None:
+    """Raise unless the parameter is None or has this shape."""
     if parameter is not None and dispatch.shape_of(parameter) != shape:
         raise ValueError(f"expected a {name} of shape {shape}, got {tuple(parameter.shape)}")

@@ -21,7 +21,9 @@ def test_default_has_the_papers_parameter_count():
     assert sum(counts) == 1_188_353
 
 
-@pytest.mark.parametrize(("grid", "padding"), [((19,), 0), ((9, 8), 0), ((8, 7), 3), ((6, 7, 8), 2)])
+@pytest.mark.parametrize(
+    ("grid", "padding"), [((19,), 0), ((9, 8), 0), ((8, 7), 3), ((6, 7, 8), 2), ((6, 5, 7, 6), 1)]
+)
 def test_is_the_classic_model(grid, padding):
     model = small_fno(modes=(3,) * len(grid), padding=padding).double()
     x = torch.randn(2, 2, *grid, dtype=torch.float64)
@@ -40,6 +42,8 @@ def test_is_neuraloperators_model():
         ((11, 7), {"padding": 2}),
         ((5, 5), {"modes": (12, 12)}),
         ((4, 5, 6), {"modes": (2, 2, 2), "width": 3}),
+        ((3, 2, 4, 5), {"modes": (1, 2, 1, 2), "width": 2}),
+        ((3, 5), {"factorized": True, "width": 2}),
     ],
 )
 def test_matches_reference(device, grid, options):
@@ -138,7 +142,9 @@ def test_outputs_can_be_changed_in_place():
     )
 
 
-@pytest.mark.parametrize(("grid", "modes"), [((1100,), (20,)), ((600,), (300,)), ((9, 70), (6, 4))])
+@pytest.mark.parametrize(
+    ("grid", "modes"), [((1100,), (20,)), ((600,), (300,)), ((9, 70), (6, 4)), ((5, 4, 3, 6), (2,) * 4)]
+)
 def test_inference_reuses_the_blocks_memory(grid, modes):
     model, x = small_fno(modes=modes, layers=3), torch.randn(2, 2, *grid)
     with torch.no_grad():
@@ -227,7 +233,7 @@ def test_config_and_state_rebuild_the_model():
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"modes": (1, 2, 3, 4)}, ValueError, "one to three axes"),
+        ({"modes": (1, 2, 3, 4, 5)}, ValueError, "one to four axes"),
         ({"modes": (4, 0)}, ValueError, "modes must be an integer of at least 1"),
         ({"modes": (4.0, 4.0)}, ValueError, "modes must be an integer"),
         ({"width": 0}, ValueError, "width must be an integer of at least 1"),

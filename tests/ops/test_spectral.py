@@ -35,6 +35,7 @@ def by_definition(x, weight):
         ((4, 7), (8, 8)),
         ((5, 1), (6, 2)),
         ((4, 5, 6), (4, 3, 4)),
+        ((4, 3, 5, 6), (4, 2, 6, 3)),
     ],
 )
 def test_reference_and_oracle_are_the_definition(grid, modes):
@@ -115,6 +116,8 @@ def test_tables_first_made_under_a_transform_or_a_mode_serve_later_calls():
         pytest.param(1, 2, 1, (530, 3), (6, 2), id="a leading axis past the depth block"),
         pytest.param(1, 1, 2, (5, 19, 17), (4, 4, 3), id="slices wider than a panel"),
         pytest.param(1, 2, 1, (70, 72), (66, 35), id="many modes"),
+        pytest.param(2, 2, 1, (4, 3, 2, 6), (4, 2, 2, 3), id="four axes"),
+        pytest.param(1, 1, 2, (3, 2, 2, 220), (2, 2, 2, 105), id="the FFT route in 4D"),
         pytest.param(2, 2, 3, (600,), (300,), id="the FFT route"),
         pytest.param(1, 2, 2, (420, 4), (410, 3), id="the FFT route in 2D"),
     ],

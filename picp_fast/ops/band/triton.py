@@ -1,4 +1,4 @@
-"""Bounds and their sums on Triton. Tensors are (fields, channels, points)."""
+"""Bounds and their sums on Triton. Tensors are (samples, channels, points)."""
 
 import triton
 import triton.language as tl
@@ -31,12 +31,12 @@ def band_sums(
     sums: Tensor,
 ) -> None:
     """Each program writes its own part, so that the order of the sum is fixed."""
-    fields, channels, points = y.shape
+    samples, channels, points = y.shape
     blocks = count_tiles(points, _BLOCK * _STEPS)
-    parts = memory.empty((fields, channels, blocks, sums.shape[2]), sums)
+    parts = memory.empty((samples, channels, blocks, sums.shape[2]), sums)
     launch.launch(
         _sums_kernel,
-        fields * channels * blocks,
+        samples * channels * blocks,
         *(lower, upper, prediction, y, mask, interior, parts, points, blocks),
         BLOCK=_BLOCK,
         STEPS=_STEPS,
@@ -72,9 +72,9 @@ def _bounds_kernel(
 ) -> None:
     row = tl.program_id(0).to(tl.int64) // blocks
     point = tl.program_id(0).to(tl.int64) % blocks * BLOCK + tl.arange(0, BLOCK)
-    field, channel, at, present = row // channels, row % channels, row * points + point, point < points
-    q += field * q_strides[0] + channel * q_strides[1]
-    scale += field * scale_strides[0] + channel * scale_strides[1]
+    sample, channel, at, present = row // channels, row % channels, row * points + point, point < points
+    q += sample * q_strides[0] + channel * q_strides[1]
+    scale += sample * scale_strides[0] + channel * scale_strides[1]
     above = _next_up(tl.load(q + point * q_strides[2], present, 0))
     radius = (above + 2.0**-20 * tl.abs(above)) * tl.load(scale + point * scale_strides[2], present, 1)
     tl.store(lower + at, -_next_up(radius - tl.load(low + at, present, 0)), present)

@@ -118,12 +118,12 @@ def _residual(
     BLOCK: tl.constexpr,
 ) -> None:
     """R = f + div(k grad u), or |truth - u| / (1 + weight |R|). A plane hands its upper flux to the next."""
-    field, first_z, y, vector = locate(columns, depth, height, vectors, STEPS, BLOCK)
+    sample, first_z, y, vector = locate(columns, depth, height, vectors, STEPS, BLOCK)
     lane = tl.arange(0, VECTOR)[None, :]
     width = vectors * VECTOR
     plane = tl.cast(height, tl.int64) * width
     at = first_z * plane + y.to(tl.int64) * width + vector * VECTOR
-    u_at, k_at = u_at + field * u_stride + at, k_at + field * k_stride + at
+    u_at, k_at = u_at + sample * u_stride + at, k_at + sample * k_stride + at
     along_x = weights(x_axis, vector * VECTOR + lane, width)
 
     u, k = load(u_at, VECTOR), load(k_at, VECTOR)
@@ -136,9 +136,9 @@ def _residual(
         z = first_z + step
         r = tl.zeros_like(u) + uniform_source
         if source_at is not None:
-            r = load(source_at + field * source_stride + at, VECTOR)
+            r = load(source_at + sample * source_stride + at, VECTOR)
         if truth_at is not None:
-            error = tl.abs(load(truth_at + field * truth_stride + at, VECTOR) - u)
+            error = tl.abs(load(truth_at + sample * truth_stride + at, VECTOR) - u)
         pinned = tl.zeros(z.shape, tl.int1)
 
         if z_axis is not None:
@@ -160,7 +160,7 @@ def _residual(
             r = error / (1 + weight * tl.abs(r))
         valid = (k > 0) & (k < float("inf"))
         all_valid &= valid
-        tl.store(out_at + field * depth * plane + at + lane, tl.where(valid, r, float("nan")), z < depth)
+        tl.store(out_at + sample * depth * plane + at + lane, tl.where(valid, r, float("nan")), z < depth)
         if z_axis is not None:
             u_at, k_at, at, u, k, lower = u_at + above, k_at + above, at + above, u_above, k_above, upper
     tl.store(fault + tl.zeros(u.shape, tl.int32), 1, ~all_valid)

@@ -4,7 +4,7 @@ A grid is (depth, height, width), where a 2D grid has height 1 and a 1D grid dep
 column: VECTOR adjacent points of a row, over STEPS consecutive planes. Tiles are [BLOCK columns, VECTOR].
 Columns are numbered across the whole batch, so no grid is too small or too odd to fill a program.
 
-A neighbour beyond a wall is the point itself, so every difference across a wall vanishes unasked, and no
+A neighbour beyond the boundary is the point itself, so every difference across it vanishes unasked, and no
 load needs a mask.
 """
 
@@ -65,7 +65,7 @@ def walk(
 def locate(
     columns: tl.tensor, depth: int, height: int, vectors: int, STEPS: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tuple:
-    """Each column's field, first plane, row, and vector within the row. Spare threads repeat the last one.
+    """Each column's sample, first plane, row, and vector within the row. Spare threads repeat the last one.
 
     The divisions are as wide as `columns`, which Triton passes in 64 bits only when it must.
     """

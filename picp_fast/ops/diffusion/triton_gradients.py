@@ -41,7 +41,7 @@ def _add_gradients(
     pinned_elsewhere: tl.tensor,
     HARMONIC: tl.constexpr,
 ) -> tl.tuple:
-    """Adds the derivatives of a point's two faces and its walls on one axis."""
+    """Adds the derivatives of a point's two faces and its boundaries on one axis."""
     scale, conductance, ghost, _ = weights(axis, i, points)
     gradients = _add_face(
         gradients, point, before, scale, weights(axis, i - 1, points)[0], ~pinned_elsewhere, HARMONIC
@@ -50,8 +50,8 @@ def _add_gradients(
         gradients, point, after, scale, weights(axis, i + 1, points)[0], ~pinned_elsewhere, HARMONIC
     )
     u, k, c = point
-    wall = tl.where(pinned_elsewhere & (scale != 0), 0.0, c * conductance)
-    return du - wall * k, dk + wall * (ghost - u)
+    boundary = tl.where(pinned_elsewhere & (scale != 0), 0.0, c * conductance)
+    return du - boundary * k, dk + boundary * (ghost - u)
 
 
 @triton.jit
@@ -87,13 +87,13 @@ def gather_gradients(
     STEPS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Each point gathers the derivatives of its own faces and walls."""
-    field, first_z, y, vector = locate(columns, depth, height, vectors, STEPS, BLOCK)
+    """Each point gathers the derivatives of its own faces and boundaries."""
+    sample, first_z, y, vector = locate(columns, depth, height, vectors, STEPS, BLOCK)
     lane = tl.arange(0, VECTOR)[None, :]
     x, width = vector * VECTOR + lane, vectors * VECTOR
     plane = tl.cast(height, tl.int64) * width
     at = first_z * plane + y.to(tl.int64) * width + vector * VECTOR
-    fields = u_at + field * u_stride, k_at + field * k_stride, c_at + field * c_stride
+    fields = u_at + sample * u_stride, k_at + sample * k_stride, c_at + sample * c_stride
     x_pins, y_pins = _pinned(x_axis, x, width, PINS), _pinned(y_axis, y, height, PINS)
 
     point = _load_point(fields, at, VECTOR)
@@ -118,7 +118,7 @@ def gather_gradients(
         left, right = (u_left, k_left, c_left), (u_right, k_right, c_right)
         du, dk = _add_gradients(sums, left, point, right, x_axis, x, width, y_pins | z_pins, HARMONIC)
 
-        out = field * depth * plane + at + lane
+        out = sample * depth * plane + at + lane
         tl.store(du_at + out, du, mask=z < depth)
         if dk_at is not None:
             tl.store(dk_at + out, dk, mask=z < depth)

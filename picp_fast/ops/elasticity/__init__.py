@@ -17,6 +17,7 @@ from picp_fast.ops.fields import packed
 
 
 def residual(u: Tensor, modulus: Tensor, load: Tensor | None, element: Sequence[float]) -> Tensor:
+    """The residual at each node, shaped as `u`."""
     backend = dispatch.choose(u)
     if backend == "reference":
         return reference.residual(u, modulus, load, element)

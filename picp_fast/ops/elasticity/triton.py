@@ -83,7 +83,7 @@ def _forces(u: tl.tuple, couplings: tl.tuple, A: tl.constexpr, CORNER: tl.conste
 
 @triton.jit
 def _edge(i: tl.tensor, points: int, BEFORE: tl.constexpr) -> tl.tuple:
-    """The ends of the edge before or after node i. Beyond a wall, both are the node."""
+    """The ends of the edge before or after node i. Beyond the boundary, both are the node."""
     return (tl.maximum(i - 1, 0), i) if BEFORE else (i, tl.minimum(i + 1, points - 1))
 
 
@@ -114,11 +114,11 @@ def _residual(
     """R = load - K u / volume. A 2D grid has height 1. Spare threads repeat the last column."""
     column = tl.minimum(tl.program_id(0).to(columns.dtype) * BLOCK + tl.arange(0, BLOCK), columns - 1)
     slab, slabs = column // width // height, (depth + STEPS - 1) // STEPS
-    field, first_z = (slab // slabs).to(tl.int64), (slab % slabs * STEPS).to(tl.int32)
+    sample, first_z = (slab // slabs).to(tl.int64), (slab % slabs * STEPS).to(tl.int32)
     y, x = (column // width % height).to(tl.int32), (column % width).to(tl.int32)
     plane = tl.cast(height, tl.int64) * width
     points = depth * plane
-    u_at, modulus_at = u_at + field * u_stride, modulus_at + field * modulus_stride
+    u_at, modulus_at = u_at + sample * u_stride, modulus_at + sample * modulus_stride
     scale = _inverse_share(x, width) * (_inverse_share(y, height) if D == 3 else 1.0)
 
     zero = tl.zeros([BLOCK], tl.float32)
@@ -160,5 +160,5 @@ def _residual(
             at = a * points + z0 * plane + (y * width + x)
             r = here[a] * (scale * -_inverse_share(z, depth))
             if load_at is not None:
-                r += tl.load(load_at + field * load_stride + at)
-            tl.store(out_at + field * D * points + at, r, owned)
+                r += tl.load(load_at + sample * load_stride + at)
+            tl.store(out_at + sample * D * points + at, r, owned)

@@ -113,6 +113,7 @@ class _Product(Bilinear):
 
 
 def composed_linear(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str) -> Tensor:
+    """`linear` as a primitive, which has derivatives of any order."""
     return _product(x, weight, None, bias, list(_output_shape(x, weight)), backend)
 
 

@@ -8,6 +8,12 @@ from torch import Tensor
 from picp_fast.ops import dispatch
 from picp_fast.ops.layer import check_field, check_parameter
 from picp_fast.ops.spectral import passes
+from picp_fast.ops.spectral.factorized import factorized_conv
+from picp_fast.ops.spectral.transforms import irfftn, rfftn
+
+__all__ = ["MOST_AXES", "consuming_block", "factorized_conv", "irfftn", "rfftn", "spectral_conv"]
+
+MOST_AXES = 4
 
 
 def spectral_conv(
@@ -22,7 +28,7 @@ def spectral_conv(
 ) -> Tensor:
     """`irfftn(weight · rfftn(x)) + skip · x + bias`, through GELU if asked, on the kept modes alone.
 
-    x is `(batch, inputs, *grid)` on one to three axes. `weight` is `(inputs, outputs, *modes, 2)`, real and
+    x is `(batch, inputs, *grid)` on one to four axes. `weight` is `(inputs, outputs, *modes, 2)`, real and
     imaginary parts last. On a leading axis of K modes, entry j is frequency j - K//2; on the last it is j.
     Modes that a grid cannot hold are left out. `skip` is `(outputs, inputs)`. `output_shape` evaluates the
     result on another grid of the same domain.
@@ -31,9 +37,9 @@ def spectral_conv(
     frequency that it reads and the frequency that it writes.
     """
     shape = dispatch.shape_of(weight)
-    if not 4 <= len(shape) <= 6 or shape[-1] != 2 or 0 in shape:
+    if not 1 <= len(shape) - 3 <= MOST_AXES or shape[-1] != 2 or 0 in shape:
         raise ValueError(
-            "expected a non-empty real weight of shape (inputs, outputs, *modes, 2) with one to three "
+            "expected a non-empty real weight of shape (inputs, outputs, *modes, 2) with one to four "
             f"axes of modes, got {tuple(weight.shape)}"
         )
     inputs, outputs = shape[:2]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -34,6 +34,13 @@ class Basis(NamedTuple):
             return torch.arange(kept.start, kept.stop, device=device)
         return torch.tensor(kept, device=device)
 
+    def waves(self, axis: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The cosines and the sines of an axis's frequencies, `(modes, size)`, from ops that export."""
+        size, k = self.grid[axis], self.wavenumbers(axis, device)[:, None]
+        steps = (k * torch.arange(size, device=device) + size // 2) % size - size // 2
+        angles = steps.to(dtype) / size * math.tau
+        return angles.cos(), angles.sin().masked_fill(2 * steps == -size, 0)  # see `_waves`
+
     def suits_tables(self, most_modes: int) -> bool:
         """Whether no axis has more modes per corner than this, or than make its table too large."""
         return all(
@@ -60,6 +67,19 @@ class Basis(NamedTuple):
         if self.normalized:
             waves *= np.where(2 * np.array(kept) % size == 0, 1, 2)[:, None] / math.prod(self.grid)
         return np.stack([waves[0], -waves[1]], axis=1).reshape(2 * len(kept), -1)
+
+
+class Transforms(Protocol):
+    """What computes a basis's transform and its adjoint. `passes.py` describes the arguments."""
+
+    def analyze(
+        self, x: Tensor, basis: Basis, gate: Tensor | None, gated: Tensor | None, spectrum: Tensor
+    ) -> None: ...
+
+    def synthesize(
+        self, spectrum: Tensor, basis: Basis, x: Tensor | None, skip: Tensor | None, bias: Tensor | None,
+        gelu: bool, out: Tensor, slope: Tensor | None,
+    ) -> None: ...  # fmt: skip
 
 
 def layer_bases(

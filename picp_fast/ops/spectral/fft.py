@@ -5,7 +5,6 @@ import math
 import torch
 from torch import Tensor
 
-from picp_fast.ops.pointwise.reference import add_bias
 from picp_fast.ops.spectral.basis import Basis
 
 
@@ -26,9 +25,18 @@ def synthesize(
     slope: Tensor | None,
 ) -> None:
     z = adjoint(torch.view_as_complex(spectrum), basis).contiguous()
+    finish_block(z, x, skip, bias, gelu, out, slope)
+
+
+def finish_block(
+    z: Tensor, x: Tensor | None, skip: Tensor | None, bias: Tensor | None, gelu: bool, out: Tensor,
+    slope: Tensor | None,
+) -> None:  # fmt: skip
+    """What `synthesize` does after the transform, whose result z it overwrites."""
     if x is not None and skip is not None:
         z.flatten(2).baddbmm_(skip.expand(len(x), -1, -1), x.flatten(2).float())
-    z = add_bias(z, bias)
+    if bias is not None:
+        z.flatten(2).add_(bias[:, None])
     if slope is not None:
         slope.copy_(torch.ops.aten.gelu_backward(z.new_ones(()).expand_as(z), z))
     out.copy_(torch.ops.aten.gelu_(z) if gelu else z)
@@ -54,11 +62,11 @@ def adjoint(spectrum: Tensor, basis: Basis) -> Tensor:
     # irfft counts a bin twice unless it is its own mirror image. Those must be real: cuFFT and the
     # CPU's libraries disagree on what to do otherwise.
     own, paired = [1 / math.prod(basis.grid)] * 2 if basis.normalized else (1, 0.5)
-    real, imaginary = spectrum.real, spectrum.imag
-    spectrum = torch.complex(
-        real * _by_frequency(basis, real, own, paired), imaginary * _by_frequency(basis, real, 0, paired)
-    )
-    return torch.fft.irfft(spectrum, n=basis.grid[-1], norm="forward")
+    parts = [
+        part * _by_frequency(basis, part, gain, paired)
+        for part, gain in ((spectrum.real, own), (spectrum.imag, 0))
+    ]
+    return torch.fft.irfft(torch.complex(*parts), n=basis.grid[-1], norm="forward")
 
 
 def _bins(basis: Basis, axis: int, like: Tensor) -> Tensor:
@@ -68,6 +76,7 @@ def _bins(basis: Basis, axis: int, like: Tensor) -> Tensor:
 def _by_frequency(basis: Basis, like: Tensor, own: float, paired: float) -> Tensor:
     """For the last axis: `own` where a frequency is its own mirror image, and `paired` elsewhere."""
     size = basis.grid[-1]
-    values = torch.full((len(basis.frequencies[-1]),), paired, dtype=like.dtype, device=like.device)
-    values[:: size if size % 2 else size // 2].fill_(own)
-    return values
+    k = basis.wavenumbers(-1, like.device)
+    return torch.full(k.shape, paired, dtype=like.dtype, device=like.device).masked_fill(
+        2 * k % size == 0, own
+    )

@@ -7,8 +7,8 @@ Each backend provides three steps, on spectra stored as `(batch, channels, *mode
 - `synthesize(spectrum, basis, x, skip, bias, gelu, out, slope)`: the transform's adjoint, plus the 1x1
   convolution of x and the bias, through GELU, whose slope is kept if there is a place for it.
 
-A basis for which its `takes(basis)` is false goes to full FFTs. The backward pass is the same three
-steps with the two bases exchanged.
+A basis for which its `takes(basis)` is false goes to full FFTs, and one with more than three axes to
+`outer.py`. The backward pass is the same three steps with the two bases exchanged.
 """
 
 from collections.abc import Sequence
@@ -22,16 +22,16 @@ from torch import Tensor
 from picp_fast.ops import dispatch, elementwise, memory, pointwise
 from picp_fast.ops.layer import FusedLayer, Gradients
 from picp_fast.ops.primitive import Bilinear
-from picp_fast.ops.spectral import fft, reference
-from picp_fast.ops.spectral.basis import Basis, layer_bases
+from picp_fast.ops.spectral import fft, outer, reference
+from picp_fast.ops.spectral.basis import LARGEST_TABLE, Basis, Transforms, layer_bases
 
 
 class _Side(NamedTuple):
-    """The layer's input or output: its basis, and the module that transforms with it."""
+    """The layer's input or output: its basis, and what transforms with it."""
 
     basis: Basis
     modes: Sequence[int]
-    transforms: ModuleType
+    transforms: Transforms
 
     def analyze(self, x: Tensor, gate: Tensor | None = None, gated: Tensor | None = None) -> Tensor:
         spectrum = memory.empty((*x.shape[:2], *self.modes, 2), x, torch.float32)
@@ -76,11 +76,21 @@ def _cached_plan(
     listed: Sequence[int],
     kernels: ModuleType,
 ) -> _Plan:
-    source, target = (
-        _Side(basis, modes, kernels if kernels.takes(basis) else fft)
-        for basis in layer_bases(grid, output_grid, modes, listed)
-    )
+    source, target = (side(basis, kernels) for basis in layer_bases(grid, output_grid, modes, listed))
     return _Plan(source, target, kernels)
+
+
+@lru_cache(maxsize=256)
+def side(basis: Basis, kernels: ModuleType) -> _Side:
+    """A basis with the fastest transforms that a backend has for it."""
+    transforms: Transforms = fft
+    if len(basis.grid) > outer.KERNEL_AXES:
+        inner = side(outer.inner_basis(basis), kernels).transforms
+        if inner is not fft and basis.suits_tables(LARGEST_TABLE):
+            transforms = outer.OuterAxis(inner)
+    elif kernels.takes(basis):
+        transforms = kernels
+    return _Side(basis, [*map(len, basis.frequencies)], transforms)
 
 
 def _forward(

@@ -3,7 +3,7 @@
 The truncated transforms are real matrix products, one axis at a time. Each product takes the last axis and
 puts its modes first, so no data is ever transposed, and a spectrum is `(2, *modes, batch, channels)`: real
 parts, then imaginary parts. There is no complex tensor and no FFT, which ONNX, TensorRT and Inductor lack,
-unless a layer keeps too many modes for tables.
+though outside an export a layer with very many modes is faster on FFTs, and gets them.
 """
 
 import math
@@ -16,9 +16,10 @@ from torch.nn import functional
 from picp_fast.ops import constants, dispatch
 from picp_fast.ops.pointwise.reference import add_bias, linear
 from picp_fast.ops.spectral import fft
-from picp_fast.ops.spectral.basis import LARGEST_TABLE, Basis, layer_bases
+from picp_fast.ops.spectral.basis import Basis, layer_bases
 
 _MOST_MODES, _MOST_ON_A_LINE = 40, 24  # per corner; past this, full FFTs are faster
+_LARGEST_EXPORT = 1 << 25  # modes times points on an axis: half a GiB of tables
 _CHUNK_BYTES = 1 << 21  # of a large weight, so that its rearranged copy stays in a CPU's cache
 
 
@@ -42,7 +43,7 @@ def analyze(x: Tensor, basis: Basis) -> Tensor:
     """The transform that `basis` describes, of x `(batch, channels, *grid)`."""
     if _needs_fft(basis, x):
         return torch.view_as_real(fft.transform(x, basis)).permute(x.ndim, *range(2, x.ndim), 0, 1)
-    *leading, last = _tables(basis, x)
+    *leading, last = tables(basis, x)
     z = last @ x.flatten(0, -2).T
     for axis, table in reversed(list(enumerate(leading))):
         real, imaginary = z.view(2, -1, x.shape[2 + axis]).unbind()
@@ -78,7 +79,7 @@ def synthesize(spectrum: Tensor, basis: Basis) -> Tensor:
     if _needs_fft(basis, spectrum):
         parts = spectrum.permute(-2, -1, *range(1, spectrum.ndim - 2), 0)
         return fft.adjoint(torch.view_as_complex(parts.contiguous()), basis)
-    *leading, last = _tables(basis, spectrum)
+    *leading, last = tables(basis, spectrum)
     z = spectrum  # flattened before each view, which otherwise ties an export to its batch size
     for table in leading:
         z = torch.bmm(z.flatten().view(table.shape[1], -1).T.expand(2, -1, -1), table)
@@ -88,8 +89,14 @@ def synthesize(spectrum: Tensor, basis: Basis) -> Tensor:
 
 
 def _needs_fft(basis: Basis, x: Tensor) -> bool:
-    if dispatch.exporting():
-        return _is_fixed(basis) and not basis.suits_tables(LARGEST_TABLE)
+    if dispatch.exporting():  # never: ONNX Runtime's FFT of a long line is right to three digits only
+        for size, frequencies in zip(basis.grid, basis.frequencies, strict=True):
+            if isinstance(size, int) and size * len(frequencies) > _LARGEST_EXPORT:
+                raise ValueError(
+                    f"an exported layer takes up to {_LARGEST_EXPORT:,} modes times points on an axis, got "
+                    f"{len(frequencies):,} times {size:,}. torch.export can keep the kernels: see pf.backend"
+                )
+        return False
     most = _MOST_MODES if len(basis.grid) > 1 else _MOST_ON_A_LINE
     return not basis.suits_tables(most) and x.numel() > 0  # FFT libraries refuse an empty batch
 
@@ -99,7 +106,8 @@ def _is_fixed(basis: Basis) -> bool:
     return all(isinstance(size, int) for size in basis.grid)
 
 
-def _tables(basis: Basis, x: Tensor) -> list[Tensor]:
+def tables(basis: Basis, x: Tensor) -> list[Tensor]:
+    """A matrix for each axis, in the dtype of x and on its device."""
     return constants.tables(_build, basis, x) if _is_fixed(basis) else _build(basis, x.dtype, x.device)
 
 
@@ -108,18 +116,15 @@ def _build(basis: Basis, dtype: torch.dtype, device: torch.device) -> list[Tenso
 
     Points are real, so the last axis has only the first of the two.
     """
-    tables = []
+    matrices = []
     for axis, size in enumerate(basis.grid):
-        k = basis.wavenumbers(axis, device)[:, None]
-        steps = (k * torch.arange(size, device=device) + size // 2) % size - size // 2
-        angles = steps.to(dtype) / size * math.tau
-        # sin(π) must be exactly 0, or gradients that should vanish become noise, which Adam amplifies.
-        cos, sin = angles.cos(), angles.sin().masked_fill(2 * steps == -size, 0)
+        cos, sin = basis.waves(axis, dtype, device)
         if axis < len(basis.grid) - 1:
-            tables.append(torch.stack([torch.cat([cos, -sin]), torch.cat([sin, cos])]))
+            matrices.append(torch.stack([torch.cat([cos, -sin]), torch.cat([sin, cos])]))
         elif basis.normalized:
-            gain = (1 + (2 * k % size != 0).to(dtype)) / math.prod(basis.grid)
-            tables.append(torch.cat([gain * cos, gain * -sin]))
+            mirrored = 2 * basis.wavenumbers(axis, device)[:, None] % size != 0
+            gain = (1 + mirrored.to(dtype)) / math.prod(basis.grid)
+            matrices.append(torch.cat([gain * cos, gain * -sin]))
         else:
-            tables.append(torch.cat([cos, -sin]))
-    return tables
+            matrices.append(torch.cat([cos, -sin]))
+    return matrices
