@@ -1,6 +1,7 @@
 """The spectral convolution as a module."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +34,7 @@ class SpectralConv(nn.Module):
     """
 
     factorized = False  # for layers that version 0.1 pickled
+    weights_were_loaded = False  # lets `pf.train` tell pretrained weights from random ones
 
     def __init__(
         self, in_channels: int, out_channels: int, modes: int | Sequence[int], factorized: bool = False
@@ -56,6 +58,11 @@ class SpectralConv(nn.Module):
             return ops.spectral_conv(x, self.weight, output_shape=output_shape)
         y = factorized_conv(x, self.weight, modes=self.modes)
         return y if output_shape is None else resampled(y, checked_shape(output_shape, len(self.modes)), True)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if any(key.startswith(prefix) for key in state):
+            self.weights_were_loaded = True
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def extra_repr(self) -> str:
         return (

@@ -222,6 +222,12 @@ def test_dropout_acts_only_in_training():
     assert torch.equal(model.eval()(x), plain(x))
 
 
+def test_layers_know_whether_their_weights_were_loaded():
+    model = small_fno()
+    model.load_state_dict({"blocks.1.spectral.weight": model.blocks[0].spectral.weight}, strict=False)
+    assert [block.spectral.weights_were_loaded for block in model.blocks] == [False, True]
+
+
 def test_config_and_state_rebuild_the_model():
     model, x, file = small_fno(padding=2, coordinates=False), torch.randn(1, 2, 8, 8), io.BytesIO()
     torch.save(model.state_dict(), file)
