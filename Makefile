@@ -64,7 +64,7 @@ test-torch:
 	rm -rf .venv-torch
 
 test-clang: $(VENV)/installed
-	$(call build,clang,-DCMAKE_CXX_COMPILER=$(CLANG) -DCMAKE_CXX_FLAGS=-Werror,baseline all)
+	$(call build,clang,-DCMAKE_CXX_COMPILER=$(CLANG) -DCMAKE_CXX_FLAGS=-Werror,all)
 	$(call test_build,clang)
 
 # Python itself is not instrumented, so the runtime is preloaded, with the C++ library whose throw it wraps.
