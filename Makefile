@@ -12,7 +12,8 @@ NEURALOPERATOR_TESTS := $(addprefix neuralop., layers.tests.test_spectral_convol
 	models.tests.test_fno)
 
 SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
-KERNEL_TESTS := tests/ops $(addprefix --ignore=tests/ops/test_, ahead_of_time.py dispatch.py memory.py) \
+KERNEL_TESTS := tests/ops tests/physics/test_estimates.py \
+	$(addprefix --ignore=tests/ops/test_, ahead_of_time.py dispatch.py memory.py) \
 	-k 'not compile and not 32_bits'
 
 # $(call test_build,NAME,OPTIONS) runs the kernels' tests on the modules in build/NAME.
@@ -31,7 +32,7 @@ PIP_FOR_WINDOWS := $(VENV)/bin/pip install --quiet --target build/win-64/Lib/sit
 	--platform win_amd64 --only-binary :all:
 
 .PHONY: demo wheel bench gpu test test-peers test-torch test-clang test-sanitizers test-nehalem test-neon test-large \
-	test-install test-wheel test-no-compiler test-wine compile-macos
+	test-cards test-install test-wheel test-no-compiler test-wine compile-macos
 
 demo: .venv-demo/installed
 	.venv-demo/bin/picp run darcy --out runs/darcy
@@ -106,7 +107,11 @@ compile-macos: $(VENV)/installed build/osx-arm64/installed
 
 # Tensors of more than 2³¹ elements. Needs 12 GiB of memory.
 test-large: $(VENV)/installed
-	$(VENV)/bin/pytest -q --large
+	$(VENV)/bin/pytest -q --large --ignore tests/ops/test_ahead_of_time.py
+
+# Compiles every Triton kernel for each card that it may be sent to. It needs no GPU.
+test-cards: $(VENV)/installed
+	$(VENV)/bin/pytest -q --large tests/ops/test_ahead_of_time.py
 
 # These three run the main job in a clean environment: from an sdist and from a git URL,
 test-install:
