@@ -48,6 +48,7 @@ test: $(VENV)/installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
 	OMP_WAIT_POLICY=passive $(VENV)/bin/pytest -q -n 2 --dist loadfile
 
 # PhysicsNeMo's and PDEBench's models, and neuraloperator's own tests, all accelerated.

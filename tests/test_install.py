@@ -47,6 +47,15 @@ def test_the_search_for_unix_finds_it():
     assert set(unix_only(source)) == {"fcntl", "resource", "/proc/self/statm", "fork"}
 
 
+def test_nothing_needs_unix():
+    found = {
+        (path.name, name)
+        for path in ROOT.glob("picp_fast*/**/*.py")
+        for name in unix_only(path.read_text(encoding="utf-8"))
+    }
+    assert found == {("host.py", "/var/tmp")}  # which is used on Linux alone
+
+
 def test_only_the_runtime_folder_includes_headers_of_the_operating_system():
     includes = {
         line.split()[1]
