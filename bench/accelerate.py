@@ -54,8 +54,34 @@ def contest(
     return Contest(work(fast, x, False), {"the original": work(model, x, False)})
 
 
+def compiled_contest(work: layers.Work, shape: Shape, device: torch.device) -> Contest:
+    """Both sides under `torch.compile`. The original also races uncompiled, where it may be faster."""
+    torch.manual_seed(0)
+    model, x = neuraloperator(shape).to(device), torch.randn(shape.batch, 1, *shape.grid, device=device)
+    fast, compiled = torch.compile(pf.accelerate(copy.deepcopy(model))), torch.compile(copy.deepcopy(model))
+    originals = {"the original": work(model, x, False), "the original, compiled": work(compiled, x, False)}
+    return Contest(work(fast, x, False), originals)
+
+
+def new_shapes_contest(shape: Shape, axis: str, device: torch.device) -> Contest:
+    """Twenty calls of a newly accelerated model, each on a new batch size or grid. All checks are timed."""
+    torch.manual_seed(0)
+    model = neuraloperator(shape).to(device)
+    sizes = [
+        (step + 1, 1, *shape.grid) if axis == "batch" else (shape.batch, 1, *[n + step for n in shape.grid])
+        for step in range(20)
+    ]
+    inputs = [torch.randn(size, device=device) for size in sizes]
+
+    @torch.no_grad()
+    def run(model: nn.Module) -> Tensor:
+        return torch.cat([model(x).flatten() for x in inputs])
+
+    return Contest(lambda: run(pf.accelerate(model)), {"the original": partial(run, model)})
+
+
 def cases(device: torch.device) -> Iterator[Case]:
-    targets = (2.5, 2) if device.type == "cuda" else (4, 3)
+    targets = (2.5, 2) if device.type == "cuda" else (7, 6)
     few = [layers.SHAPES[index] for index in (0, 4, 5)]
     models = [
         ("neuraloperator", "neuralop", neuraloperator, layers.SHAPES, targets),
@@ -70,3 +96,12 @@ def cases(device: torch.device) -> Iterator[Case]:
             for shape in layers.sized_for(device, shapes) if find_spec(package) else []:
                 prepare = partial(contest, work, build, shape, device)
                 yield Case(f"accelerate {name}, {label}", str(shape), target, prepare)
+    if find_spec("neuralop"):
+        shape = layers.sized_for(device, few)[0]
+        for label, work in works.items():
+            prepare = partial(compiled_contest, work, shape, device)
+            yield Case(f"accelerate neuraloperator compiled, {label}", str(shape), None, prepare)
+        shape = Shape(4, 32, (64, 64), 12)
+        for axis in ("batch", "grid"):
+            prepare = partial(new_shapes_contest, shape, axis, device)
+            yield Case("accelerate neuraloperator, 20 new shapes", f"{shape}, each {axis} new", 1, prepare)

@@ -133,6 +133,10 @@ class View(nn.Module):
         original.__setstate__(state)
         self._picp_fast_link = Link(original, _role(original) or "parent", strict)
 
+    def __prepare_scriptable__(self) -> nn.Module:
+        """`torch.jit.script` compiles source code, so it gets the original."""
+        return original_of(self)
+
     def _replicate_for_data_parallel(self) -> nn.Module:
         return original_of(self)._replicate_for_data_parallel()
 

@@ -24,7 +24,7 @@ _WAIT = 3  # calls of a new kind that run unchecked, since a check for a single 
 _LONGEST_WAIT = 256
 _PAID_FOR = 32  # the calls after which a check has surely paid for itself
 
-_LEFT = Verdict(State(), "")
+_WAITING = Verdict(State(), "met a new shape or state, which is checked only once it recurs")
 
 _checking = threading.Lock()  # a check briefly changes the module's attributes, and `len`
 
@@ -81,15 +81,26 @@ class Accelerator:
             return compiling.choose(self, module, call)()
         if checks.thread.is_checking:
             run_layer = checks.thread.run_layer
-            return run_layer(module, call, self._verdict_now) if run_layer and self.spectral else call.run()
+            return run_layer(module, call, self.verdict) if run_layer and self.spectral else call.run()
+        if dispatch.exporting() and not self.spectral:  # an exporter can record a block's own code
+            return call.run()
+        verdict = self.verdict(module, call, may_wait=not (self.strict and self.spectral))
+        if verdict.replacement:
+            return verdict.replacement(module, *call.tensors)
+        return unfused.run(module, call) if verdict is _WAITING and not self.spectral else call.run()
+
+    def verdict(self, module: nn.Module, call: Call, may_wait: bool = False) -> Verdict:
+        """What is known about this kind of call, after a check if one is due. It goes into the report."""
         try:
-            verdict = (self._verdict_for_export if dispatch.exporting() else self._verdict)(module, call)
+            verdict = self._find_verdict(module, call, may_wait)
         except Unsupported as reason:
-            self._note(module, False, str(reason))
-            verdict = _LEFT
-        if verdict is None:
-            return unfused.run(module, call)
-        return verdict.replacement(module, *call.tensors) if verdict.replacement else call.run()
+            verdict = Verdict(_WAITING.state, str(reason))
+        if self.spectral or verdict is not _WAITING:
+            self.outcomes[verdict.replacement is not None, verdict.description] = None
+        if self.strict and self.spectral and not (verdict.replacement or checks.thread.is_checking):
+            name = type(module).__name__
+            raise RuntimeError(f"{name} cannot be accelerated, and strict=True: it {verdict.description}")
+        return verdict
 
     def meets_new_mode(self, module: nn.Module, call: Call) -> bool:
         """Whether this is the module's first call with these settings, and on this dtype and device."""
@@ -99,63 +110,28 @@ class Accelerator:
         self._modes.add(mode)
         return is_new
 
-    def verdict_for_compiler(self, module: nn.Module, call: Call) -> Verdict | None:
-        try:
-            return self._verdict(module, call, now=True)
-        except Unsupported as reason:
-            self._note(module, False, str(reason))
-            return None
-
-    def _note(self, module: nn.Module, replaced: bool, description: str) -> None:
-        self.outcomes[replaced, description] = None
-        if self.strict and self.spectral and not replaced and not checks.thread.is_checking:
-            raise RuntimeError(
-                f"{type(module).__name__} cannot be accelerated, and strict=True: it {description}"
-            )
-
-    def _verdict_now(self, module: nn.Module, call: Call) -> Verdict:
-        verdict = self._verdict(module, call, now=True)
-        assert verdict
-        return verdict
-
-    def _verdict_for_export(self, module: nn.Module, call: Call) -> Verdict:
-        """An exporter can record a block's own code. Nothing is kept, since its tensors may be fake."""
-        if not self.spectral:
-            return _LEFT
-        call.signature()
-        with _checking:
-            verdict = checks.check(module, call, Settings.current(call.tensors[0].device), spectral=True)
-        self._note(module, verdict.replacement is not None, verdict.description)
-        return verdict
-
-    def _verdict(self, module: nn.Module, call: Call, now: bool = False) -> Verdict | None:
-        """None if a block has to wait for its check."""
+    def _find_verdict(self, module: nn.Module, call: Call, may_wait: bool) -> Verdict:
         signature, tensors = call.signature(), call.tensors
-        settings, shapes = Settings.current(tensors[0].device), tuple([t.shape for t in tensors])
+        settings = Settings.current(tensors[0].device)
+        if dispatch.exporting() and self.spectral and not checks.thread.is_checking:
+            with _checking:  # nothing is kept, since the exporter's tensors and sizes may be symbols
+                return checks.check(module, call, settings, spectral=True)
         self._refuse_surroundings(settings, call)
-        family = module.training, settings, signature
+        family, shapes = (module.training, settings, signature), tuple([t.shape for t in tensors])
         if (history := self._histories.get((family, shapes))) is None:
-            first = thread.first_call
-            first = self.meets_new_mode(module, call) if first is None else first
-            # A checkpoint's second run must save the same tensors as its first, so it cannot change later.
+            first = self.meets_new_mode(module, call) if thread.first_call is None else thread.first_call
             history = _History(0 if first or settings.checkpointing else _WAIT)
             _remember(self._histories, (family, shapes), history)
-        verdict = self._known(history, family, shapes[0], final=settings.checkpointing)
-        if verdict is None:
-            history.misses += 1
-            if (
-                now
-                or history.misses > history.wait
-                or settings.checkpointing
-                or (self.strict and self.spectral)
-            ):
-                verdict = self._check(module, call, settings, history, family)
-            elif self.spectral:
-                raise Unsupported("met a new shape or state, which is checked only once it recurs")
-            else:
-                return None
-        self._note(module, verdict.replacement is not None, verdict.description)
-        return verdict
+        # A checkpoint's second pass must run the same operations as its first, so what is left stays so.
+        if verdict := self._known(history, family, shapes[0], final=settings.checkpointing):
+            return verdict
+        history.misses += 1
+        if history.misses > history.wait or not may_wait:
+            return self._check(module, call, settings, history, family)
+        if settings.checkpointing:
+            history.add(Verdict(_WAITING.state, "keeps changing its state inside a checkpoint"))
+            return history.verdicts[0]
+        return _WAITING
 
     def _refuse_surroundings(self, settings: Settings, call: Call) -> None:
         if not all(tensor.numel() for tensor in call.tensors):

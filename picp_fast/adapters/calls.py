@@ -18,6 +18,7 @@ from picp_fast.adapters.errors import Unsupported
 
 Result = TypeVar("Result")
 
+PLAIN = {Tensor, nn.Parameter}  # a subclass may give any operation another meaning
 _CPU = torch.device("cpu")
 _NOISE_PERIOD = 65_537  # a prime, so that no two axes of a tensor repeat in step
 
@@ -107,7 +108,7 @@ class Call:
 
 def _form(value: Any, nested: bool = False) -> Any:
     if isinstance(value, Tensor) and not nested:
-        plain = type(value) in (Tensor, nn.Parameter) or torch.compiler.is_compiling()
+        plain = type(value) in PLAIN or torch.compiler.is_compiling()
         if plain and value.layout == torch.strided and not value.is_nested:
             return value.ndim, value.dtype, value.device
     elif type(value) in (tuple, list, torch.Size):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from picp_fast._utils import private
-from picp_fast.adapters.calls import Call
+from picp_fast.adapters.calls import PLAIN, Call
 
 
 def choose(accelerator: Any, module: nn.Module, call: Call) -> Callable[[], Any]:
@@ -23,7 +23,7 @@ def choose(accelerator: Any, module: nn.Module, call: Call) -> Callable[[], Any]
     """
     values, tensors = [*call.arguments, *call.options.values()], call.tensors
     distinct = not any(a is b for at, a in enumerate(tensors) for b in tensors[:at])
-    plain = all(type(tensor) in (Tensor, nn.Parameter) for tensor in tensors)
+    plain = all(type(tensor) in PLAIN for tensor in tensors)
     forms = [(_shape(v), v.dtype, v.device) if isinstance(v, Tensor) else v for v in values]
     if distinct and plain and private.CAN_RECORD and not private.transforms_active() and _is_constant(forms):
         arguments = [(isinstance(v, Tensor), form) for v, form in zip(values, forms, strict=True)]
@@ -73,10 +73,8 @@ def _prepare(
     values = [torch.zeros(v[0], dtype=v[1], device=v[2]) if is_tensor else v for is_tensor, v in arguments]
     count = len(values) - len(names)
     call = Call(owner, override, tuple(values[:count]), dict(zip(names, values[count:], strict=True)))
-    verdict, hooked = accelerator.verdict_for_compiler(module, call), private.has_global_hooks()
-    guarded = verdict and private.recompile_unless(
-        lambda: verdict.state.holds() and private.has_global_hooks() == hooked
-    )
+    verdict, hooked = accelerator.verdict(module, call), private.has_global_hooks()
+    guarded = private.recompile_unless(lambda: verdict.state.holds() and private.has_global_hooks() == hooked)
     if not (guarded and verdict.replacement):
         return None
     name = f"replacement_{len(vars(accelerator.compiled))}"

@@ -20,22 +20,30 @@ def spectral(
     convention: Convention, module: nn.Module, x: Tensor,
     weight: Tensor | None = None, bias: Tensor | None = None, gelu: bool = False,
 ) -> Tensor:  # fmt: skip
+    """A spectral layer, with a 1x1 convolution beside it and GELU after both."""
     return convention(module, x, None if weight is None else weight.flatten(1), bias, gelu)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, channels: int) -> Tensor:
-    return ops.linear(x.movedim(channels, 1), weight.flatten(1), bias).movedim(1, channels)
+    """A 1x1 convolution or a linear layer. `channels` is their axis."""
+    return _moved(ops.linear(_moved(x, channels, 1), weight.flatten(1), bias), 1, channels)
 
 
 def mlp(
     x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor, channels: int,
     residual: Tensor | None = None, gate: Tensor | None = None, gelu: bool = False,
 ) -> Tensor:  # fmt: skip
+    """Two such layers around GELU, with a residual beside them and GELU after both."""
     if residual is not None:
-        residual = residual.reshape(x.shape[0], len(w2), *x.shape[2:])
+        shape = (x.shape[0], w2.shape[0], *x.shape[2:])
+        residual = residual if residual.shape == shape else residual.reshape(shape)
         gate = torch.ones_like(b2) if gate is None else gate.flatten()
-    y = ops.mlp(x.movedim(channels, 1), w1.flatten(1), b1, w2.flatten(1), b2, residual, gate, gelu=gelu)
-    return y.movedim(1, channels)
+    y = ops.mlp(_moved(x, channels, 1), w1.flatten(1), b1, w2.flatten(1), b2, residual, gate, gelu=gelu)
+    return _moved(y, 1, channels)
+
+
+def _moved(x: Tensor, source: int, destination: int) -> Tensor:
+    return x if source == destination else x.movedim(source, destination)
 
 
 def fuse(graph: fx.Graph) -> str:
@@ -51,6 +59,9 @@ def fuse(graph: fx.Graph) -> str:
     for node in list(graph.nodes):
         if node.meta.get("dtype") in (torch.float32, torch.float64) and (rule := rules.get(_op(node))):
             rule(node)
+    for node in list(graph.nodes):
+        if _op(node) is aten.reshape:
+            _shorten_reshape(node)
     output = graph.output_node()
     with graph.inserting_before(output):  # the caller may take views
         output.args = fx.map_arg(
@@ -134,6 +145,16 @@ def _erase(node: fx.Node) -> None:
             _erase(source)
 
 
+def _shorten_reshape(node: Any) -> None:
+    """Skips reshapes that another undoes. Autograd cannot add up gradients in place if they are views."""
+    source = node.args[0]
+    while _op(source) is aten.reshape and len(source.users) == 1:
+        source = source.args[0]
+    if source.target in (spectral, linear, mlp) and _shape(source) == _shape(node):
+        node.replace_all_uses_with(source)
+        _erase(node)
+
+
 def _fuse_convolution(node: Any) -> None:
     x, weight, *others = node.args
     bias = others.pop(0) if others else None
@@ -163,7 +184,12 @@ def _fuse_pointwise(node: Any, x: Any, weight: Any, bias: Any, channels: int) ->
         shape[channels] = _shape(weight)[0]
         _replace(node, mlp, tuple(shape), {"x": first.kwargs["x"], "channels": channels, **layers})
     else:
-        _replace(node, linear, _shape(node), {"x": x, "weight": weight, "bias": bias, "channels": channels})
+        source = _origin(x) if channels == 1 else x  # any shape of the grid will do
+        shape = [*_shape(source)]
+        shape[channels] = _shape(weight)[0]
+        _replace(
+            node, linear, tuple(shape), {"x": source, "weight": weight, "bias": bias, "channels": channels}
+        )
 
 
 def _fuse_sum(node: Any) -> None:

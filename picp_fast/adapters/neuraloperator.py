@@ -24,7 +24,7 @@ def obstacle(module: Any) -> str | None:
         return "takes complex data"
     if getattr(module, "fno_block_precision", "full") != "full":
         return "computes in half precision"
-    return "has more than three axes" if len(module.n_modes) > 3 else None
+    return "has more than four axes" if len(module.n_modes) > 4 else None
 
 
 class _Layer(NamedTuple):

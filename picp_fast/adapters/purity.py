@@ -8,7 +8,16 @@ from types import CodeType
 from typing import NamedTuple
 
 # Their results depend on their arguments alone, but for the names in `_IMPURE`.
-_LIBRARIES = {"torch", "numpy", "picp_fast", "tensorly", "tltorch", "opt_einsum", "einops"}
+_LIBRARIES = {
+    "torch",
+    "numpy",
+    "picp_fast",
+    "tensorly",
+    "tltorch",
+    "opt_einsum",
+    "einops",
+    "typing_extensions",
+}
 _PURE_STANDARD = {
     *(
         "builtins",

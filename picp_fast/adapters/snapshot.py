@@ -17,19 +17,21 @@ _form = attrgetter("__class__", "shape", "dtype", "device")
 class _Reads:
     """The results of many calls of one function. They are repeated by `map`, with no Python in the loop."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., Any], then: Callable[[Any], Any] | None = None) -> None:
+        self._function, self._then = function, then
         self._arguments: tuple[list[Any], list[Any]] = [], []
         self.before: list[Any] = []
 
     def add(self, *arguments: Any) -> None:
-        self.before.append(self._function(*arguments))
+        result = self._function(*arguments)
+        self.before.append(self._then(result) if self._then else result)
         for column, argument in zip(self._arguments, arguments, strict=False):
             column.append(argument)
 
     def now(self) -> list[Any]:
         first, second = self._arguments
-        return list(map(self._function, first, second) if second else map(self._function, first))
+        results = map(self._function, first, second) if second else map(self._function, first)
+        return list(map(self._then, results) if self._then else results)
 
 
 class Snapshot:
@@ -38,7 +40,7 @@ class Snapshot:
     def __init__(self) -> None:
         self._entries, self._attributes = _Reads(getitem), _Reads(getattr)
         self._lengths, self._arrays = _Reads(len), _Reads(lambda array: (array.shape, array.tobytes()))
-        self._forms = _Reads(lambda holder, name: _form(holder[name]))
+        self._forms = _Reads(getitem, then=_form)
         self._containers: list[Iterable[Any]] = []
         self._items: list[Any] = []
         self._undo: list[Callable[[], bool]] = []

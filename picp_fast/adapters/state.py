@@ -219,7 +219,7 @@ class State:
                 raise Unsupported("holds a module with hooks")
         if isinstance(module, torch.jit.ScriptModule) or nn.utils.parametrize.is_parametrized(module):
             raise Unsupported(f"holds a {name}")
-        if not root and module._compiled_call_impl:
+        if not root and attributes.get("_compiled_call_impl"):
             raise Unsupported(f"holds a compiled {name}")
         for table in ("_parameters", "_buffers", "_modules"):
             self._snapshot.entry(attributes, table)
@@ -301,7 +301,9 @@ class State:
     def _follow_object(self, value: Any) -> None:
         kind = type(value)
         if not all(map(_is_transparent, kind.__mro__)):
-            raise Unsupported(f"uses a {kind.__name__}, whose state is hidden, like that of random numbers")
+            if "random" in kind.__module__ or kind is torch.Generator:
+                raise Unsupported(f"draws random numbers outside torch's own generator ({kind.__name__})")
+            raise Unsupported(f"uses an object whose changes cannot be seen ({kind.__name__})")
         self._follow(kind)
         if isinstance(value, tuple(_CONTAINERS)):
             self._follow_items(value)

@@ -7,7 +7,7 @@ could not repeat is refused.
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
 from picp_fast._utils import private
+from picp_fast.adapters.calls import PLAIN
 from picp_fast.adapters.errors import Unsupported
 from picp_fast.adapters.state import unwatched
 
@@ -199,7 +200,7 @@ class Tracer:
                 and id(value) not in self._stand_ins
                 and not self._is_computed(value)
             ):
-                if type(value) not in (Tensor, nn.Parameter):
+                if type(value) not in PLAIN:
                     self.refuse(f"uses a subclass of Tensor ({type(value).__name__})")
                 self.node(value)
                 self._stand_ins[id(value)] = value.clone()
@@ -210,9 +211,11 @@ class Tracer:
 
     def _same_random_numbers(self) -> AbstractContextManager[None]:
         # Only if need be, since it also rewinds the numbers that other threads draw meanwhile.
+        if not self._is_random:
+            return nullcontext()
         if self._device.type == "cpu":
-            return torch.random.fork_rng([], enabled=self._is_random)
-        return torch.random.fork_rng([self._device], enabled=self._is_random, device_type=self._device.type)
+            return torch.random.fork_rng([])
+        return torch.random.fork_rng([self._device], device_type=self._device.type)
 
     def _is_computed(self, value: Tensor) -> bool:
         return id(value) in self._nodes and not any(value is other for other in self.held)

@@ -5,18 +5,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from picp_fast import ops
-from picp_fast.adapters.calls import Call
-from picp_fast.ops import dispatch
+from picp_fast._utils import private
+from picp_fast.adapters.calls import PLAIN, Call
+from picp_fast.ops import dispatch, elementwise
 
 _FEWEST_POINTS = 2048  # in a batch; on fewer, planning for a new shape takes longer than it saves
 _CONVOLUTIONS = {torch.conv1d: 3, torch.conv2d: 4, torch.conv3d: 5}  # and the dimensions of their tensors
 
 
 def run(block: nn.Module, call: Call) -> Any:
-    """The block's own code, with its spectral layers and 1x1 convolutions on our kernels if that pays."""
+    """The block's own code, with its layers, 1x1 convolutions and GELUs on our kernels if that pays."""
     x = call.tensors[0]
     if x.ndim < 3 or x.numel() < _FEWEST_POINTS * min(x.shape[1], x.shape[-1]):  # channels first or last
         return block.forward(*call.arguments, **call.options)
@@ -25,11 +27,14 @@ def run(block: nn.Module, call: Call) -> Any:
 
 
 class PointwiseKernels(TorchFunctionMode):
-    """Runs 1x1 convolutions on our kernel. That needs no check, since the block's own code still runs."""
+    """Runs 1x1 convolutions and GELU on our kernels. That needs no check: the block's own code still runs."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in _CONVOLUTIONS and not kwargs and _is_pointwise(_CONVOLUTIONS[function], *args):
+        if function in _CONVOLUTIONS and not kwargs and _mixes_channels(_CONVOLUTIONS[function], *args):
             return ops.linear(args[0], args[1].flatten(1), *args[2:3])
+        exact_gelu = function is functional.gelu and args and kwargs in (None, {}, {"approximate": "none"})
+        if exact_gelu and _suits_kernels(args[0]) and args[0].is_contiguous():
+            return elementwise.gelu(args[0], "cpu")
         return function(*args, **(kwargs or {}))
 
 
@@ -39,16 +44,19 @@ def is_pointwise(kernel: Any, stride: Any = (1,), padding: Any = (0,), _: Any = 
     return sequences and math.prod(kernel) == 1 and set(stride) == {1} and set(padding) == {0} and groups == 1
 
 
-def _is_pointwise(
+def _mixes_channels(
     dimensions: int, x: Tensor, weight: Tensor, bias: Tensor | None = None, *others: Any
 ) -> bool:
-    tensors = [x, weight] if bias is None else [x, weight, bias]
     return (
-        all(type(t) in (Tensor, nn.Parameter) and t.dtype == torch.float32 and t.is_cpu for t in tensors)
+        all(_suits_kernels(tensor) for tensor in (x, weight, bias) if tensor is not None)
         and x.ndim == weight.ndim == dimensions
         and x.shape[1] == weight.shape[1]
-        and x.numel() > 0
         and is_pointwise(weight.shape[2:], *others)
-        and not torch.is_autocast_enabled("cpu")
-        and dispatch.is_eager()
+        and x.is_contiguous()  # or else torch's result has another layout than ours
     )
+
+
+def _suits_kernels(tensor: Tensor) -> bool:
+    plain = type(tensor) in PLAIN and tensor.dtype == torch.float32 and tensor.numel() > 0
+    eager = dispatch.is_eager() and not private.any_autocast_enabled()
+    return plain and eager and tensor.layout == torch.strided and dispatch.choose(tensor) == "cpu"

@@ -11,6 +11,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import picp_fast as pf
+from picp_fast.adapters import calls, trace
+from tests import stand_in
 from tests.adapters.support import Block, Layer, assert_all_replaced, assert_same, entry, ran_fft
 from tests.support import relative_error
 
@@ -128,6 +130,15 @@ def test_swapped_parameters_are_used(model, x):
     doubled = {name: 2 * p for name, p in model.named_parameters()}
     call = torch.func.functional_call
     assert relative_error(call(fast, doubled, x), call(model, doubled, x)) < 1e-5
+    assert_all_replaced(fast)
+
+
+def test_a_device_without_kernels(monkeypatch):
+    monkeypatch.setattr(calls, "PLAIN", plain := {*calls.PLAIN, stand_in.StandIn})
+    monkeypatch.setattr(trace, "PLAIN", plain)
+    block, x = Block(), torch.randn(2, 4, 8, 8)
+    fast = pf.accelerate(copy.deepcopy(block).to(stand_in.DEVICE), strict=True)
+    assert relative_error(fast(x.to(stand_in.DEVICE)), block(x)) < 1e-5
     assert_all_replaced(fast)
 
 

@@ -83,6 +83,13 @@ def test_default_model_is_fused_whole(device):
     )
 
 
+def test_four_axes():
+    model = models.FNO((2, 3, 2, 4), 1, 1, hidden_channels=4, n_layers=1)
+    fast = pf.accelerate(model, strict=True)
+    assert_same(fast, model, torch.randn(2, 1, 5, 4, 3, 6))
+    assert entry(fast, "fno_blocks").replaced == ("spectral + skip, mlp + residual",)
+
+
 def test_output_shape_and_changing_modes():
     model, x = models.TFNO((8, 8), 1, 1, hidden_channels=4, n_layers=2), torch.randn(1, 1, 12, 12)
     fast = pf.accelerate(model, strict=True)

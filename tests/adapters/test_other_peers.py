@@ -25,6 +25,11 @@ def test_classic_layer(device, size):
     assert_same(pf.accelerate(layer, strict=True), layer, torch.randn(2, 4, size, 7, device=device))
 
 
+def test_classic_layer_on_four_axes():
+    layer = enlarge_spectral_weights(peers.ClassicLayer(pf.SpectralConv(2, 3, (2, 1, 2, 2))))
+    assert_same(pf.accelerate(layer, strict=True), layer, torch.randn(2, 2, 5, 4, 6, 5))
+
+
 @pytest.mark.parametrize("grid", GRIDS)
 def test_classic_model(grid):
     model = enlarge_spectral_weights(peers.ClassicFNO(pf.FNO(2, 1, (4,) * len(grid), width=5, padding=1)))
@@ -42,7 +47,7 @@ def test_pdebench(grid):
     assert entry(fast, "").replaced == ("linear, 3 x spectral + skip + gelu, spectral + skip, mlp",)
 
 
-@pytest.mark.parametrize("grid", GRIDS)
+@pytest.mark.parametrize("grid", [*GRIDS, (8, 9, 5, 8)])
 @pytest.mark.parametrize("padding", [0, 2])
 def test_physicsnemo(grid, padding):
     fno = (

@@ -4,12 +4,18 @@ import random
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import picp_fast as pf
 from bench import peers
 from picp_fast.adapters import checks
 from tests.adapters.support import Block, Layer, assert_same, edited, entry, ran_fft, sample
 from tests.support import operators_run, relative_error
+
+
+class Checkpointed(torch.nn.Sequential):
+    def forward(self, x):
+        return checkpoint(self[0], x, use_reentrant=False)
 
 
 @pytest.fixture
@@ -43,7 +49,9 @@ def test_twenty_new_shapes_need_no_check(build, checked):
     assert not checked
     assert not any(entry.left for entry in pf.acceleration_report(fast))
     x = sample(3, (31, 30))
-    assert not any("fft" in name or "conv1d" in name for name in operators_run(fast, x))
+    assert not any(
+        "fft" in name or name in ("aten::conv1d", "aten::convolution") for name in operators_run(fast, x)
+    )
     assert_same(fast, model, x)
 
 
@@ -62,6 +70,14 @@ def test_a_state_that_keeps_changing_is_checked_rarely(checked):
     for block.step in range(1, 61):
         assert relative_error(fast(x), block(x)) < 1e-5
     assert checked.count(block) == 3
+
+
+def test_a_state_that_keeps_changing_inside_a_checkpoint(checked):
+    block = edited(Block, "forward", lambda self, x: Block.forward(self, x) * self.step)
+    fast, x = pf.accelerate(block), sample()
+    for block.step in range(1, 7):
+        assert_same(Checkpointed(fast), block, x)
+    assert checked.count(block) == 2
 
 
 def test_an_argument_that_keeps_changing_is_not_checked(checked):
