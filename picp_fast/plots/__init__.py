@@ -1,13 +1,14 @@
 """Figures. They are drawn without pyplot, so they need no display and leave its state alone."""
 
 import io
+from typing import Any
 
 from matplotlib.figure import Figure
 
-from picp_fast.plots.bands import band_figure
+from picp_fast.plots.bands import plot_band
 from picp_fast.plots.diagnostics import diagnostics_figure
 
-__all__ = ["band_figure", "diagnostics_figure", "png"]
+__all__ = ["diagnostics_figure", "plot_band", "png"]
 
 
 def png(figure: Figure) -> bytes:
@@ -15,3 +16,7 @@ def png(figure: Figure) -> bytes:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=110, bbox_inches="tight", pad_inches=0.2)
     return buffer.getvalue()
+
+
+def band_figure(x: Any, y: Any, band: Any, residual: Any, **options: Any) -> Figure:
+    return plot_band(band, y, x=x, residual=residual, **options)

@@ -1,127 +1,159 @@
-"""The figure of one sample and its band."""
+"""The figure of a band."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.colors import CenteredNorm, LogNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
-from numpy.typing import NDArray
-from torch import Tensor
 
-from picp_fast.conformal import Band
+from picp_fast.plots.curves import draw_curve, draw_intervals
+from picp_fast.plots.domains import Plane, checked_points, checked_triangles
+from picp_fast.plots.maps import Panel, band_panels, draw_maps, input_panel
+from picp_fast.plots.sample import (
+    Array,
+    BandLike,
+    Sample,
+    Values,
+    as_array,
+    chosen_channels,
+    finite,
+    sample_of,
+)
+from picp_fast.plots.views import Slice, View, grid_views, point_views
 
-Image = NDArray[np.float32]
-
-
-class _View(NamedTuple):
-    """A plane of one channel, or on a 1D grid all channels, which are snapshots."""
-
-    name: str
-    channel: int | slice
-    normal: int | None = None  # in 3D, the axis that is cut in the middle
-
-    def cut(self, fields: Tensor, channel: int | slice) -> Image:
-        """The first field, with the first axis across."""
-        values = fields[0, channel].cpu().numpy()
-        if self.normal is not None:
-            values = values.take(values.shape[self.normal] // 2, self.normal)
-        return values if isinstance(channel, slice) else values.T
+_ALL = slice(None)
+_MOST_CHANNELS, _MOST_QUANTITIES = 3, 4
 
 
-def band_figure(
-    x: Tensor,
-    y: Tensor,
-    band: Band,
-    residual: Tensor,
+def plot_band(
+    band: BandLike,
+    y: Values | None = None,
     *,
-    title: str,
-    input_names: Sequence[str],
-    output_names: Sequence[str],
+    sample: int | None = None,
+    channel: int | Sequence[int] | None = None,
+    slice: Slice | None = None,
+    mask: Values | None = None,
+    points: Values | None = None,
+    triangles: Values | None = None,
+    x: Values | None = None,
+    residual: Values | None = None,
+    extent: float | Sequence[float] | None = None,
+    title: str = "",
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
     log_inputs: Sequence[int] = (),
-    extent: float | Sequence[float] = 1.0,
 ) -> Figure:
-    """Input, truth, prediction, error, residual and band width, for the first field of a batch.
+    """A matplotlib figure of one sample's band. `band.plot(...)` calls this.
 
-    A vector, a rollout or a 3D field gets up to three views, each in a column.
+    A line gets curves, and a rollout on a line maps over space and time. Grids, meshes and point clouds get
+    maps of the prediction, the bounds and the width. Derived quantities get an interval for each sample.
+
+        plot_band(band, y, sample=3, slice=("z", 10)).savefig("band.png")
+
+    Args:
+        band: a `pf.Band`, or anything else with `prediction`, `center`, `lower` and `upper`.
+        y: the truth, in the band's shape. The figure then shows the error, and where the band misses.
+        sample: which one to show. By default the first, or all for derived quantities.
+        channel: one or several, such as the steps of a rollout. By default the first, middle and last.
+        slice: in 3D, the plane to show, as `("z", 10)`. A number alone is along z. It is an index on a grid,
+            and a coordinate among `points`. By default a grid is cut through its middle.
+        mask: true where a point counts, as in `calibrate`. The others are left blank.
+        points: for a band shaped (samples, channels, points), this sample's coordinates, as
+            (dimensions, points) or its transpose.
+        triangles: the three points of each triangle, to draw a mesh and not a point cloud.
+        x: the model's input, for one more map. It must be a field with as many axes as the band.
+        residual: the residual of the prediction, for one more map.
+        extent: the length of the grid's sides, or of each side. By default its cells are drawn square.
+        title: of the whole figure.
+        input_names: a name for each channel of `x`.
+        output_names: a name for each channel of the band.
+        log_inputs: the channels of `x` that get a logarithmic colour scale.
     """
-    views = _views(y.ndim - 2, output_names)
-    lengths = np.broadcast_to(extent, y.ndim - 2)
-    shapes = [np.delete(lengths, [] if view.normal is None else view.normal) for view in views]
-    aspects = [shape[-1] / shape[0] for shape in shapes]
-    rows, columns = (2, 3) if len(views) == 1 else (6, len(views))
-    size = 4.3 * columns, 0.8 + rows * (0.5 + 2.9 * min(max(aspects), 1) ** 0.8)
-    figure = Figure(figsize=size, layout=ConstrainedLayoutEngine(h_pad=0.1, compress=True))
-    figure.suptitle(title, fontweight="bold", parse_math=False)
-    panels = figure.subplots(rows, columns).reshape(6, -1).T
+    shown, has_grid = sample_of(band, sample, y, mask, residual), band.prediction.ndim > 2
+    count, *grid = shown.prediction.shape
+    all_names = _names(output_names, count, "channel" if has_grid else "quantity", "output_names")
+    most = _MOST_CHANNELS if has_grid else _MOST_QUANTITIES
+    names = {index: all_names[index] for index in chosen_channels(channel, count, most)}
+    if (points is not None and (len(grid) > 1 or not has_grid)) or (points is None and triangles is not None):
+        raise ValueError("points, and triangles with them, go with a band shaped (samples, channels, points)")
+    coordinates = np.arange(grid[0])[None] if points is None else checked_points(points, grid[0])
+    dimensions = max(len(grid), len(coordinates))
+    if slice is not None and dimensions < 3:
+        raise ValueError(f"slice goes with a band in 3D, and this one is {dimensions}D")
 
-    varying = [channel for channel, values in enumerate(x[0]) if values.min() < values.max()] or [0]
-    outputs = y, band.prediction, residual.expand_as(y), band.width, band.covers(y).float()
-    for index, (view, axes, aspect) in enumerate(zip(views, panels, aspects, strict=True)):
-        channel = varying[-1 - index % len(varying)]
-        name, values = f"Input: {input_names[channel]}", view.cut(x, channel)
-        if values.ndim == 1:
-            axes[0].plot(values)
-            _label(axes[0], name)
-        else:
-            _panel(axes[0], name, values, "cividis", LogNorm() if channel in log_inputs else Normalize())
-        _draw_outputs(axes[1:], view.name, *(view.cut(fields, view.channel) for fields in outputs))
-        for panel in axes:
-            panel.set_box_aspect(aspect)
+    figure = Figure(layout=ConstrainedLayoutEngine(h_pad=0.1, compress=True))
+    figure.suptitle(title, fontweight="bold", parse_math=False)
+    if not has_grid:
+        numbers = coordinates[0] + (sample or 0) % len(band.prediction)
+        _draw_columns(figure, draw_intervals, numbers, shown, names, "sample")
+        return figure
+    if len(grid) > 1:
+        lengths = grid if extent is None else np.broadcast_to(extent, len(grid)).tolist()
+        views = grid_views(grid, names, slice, lengths)
+    elif dimensions > 1:
+        corners = None if triangles is None else checked_triangles(triangles, grid[0])
+        views = point_views(coordinates, corners, names, slice)
+    elif channel is None and count > most and points is None:
+        name = output_names[0].partition(",")[0] if output_names else "all channels"
+        views = [View(name, Plane(1, ("x", "channel (time)"), is_space_time=True), _ALL)]
+    else:
+        order, label = coordinates[0].argsort(), "point" if points is None else "x"
+        _draw_columns(figure, draw_curve, coordinates[0, order], shown[:, order], names, label)
+        return figure
+
+    columns = [band_panels(view, shown[view.channel, *view.cut]) for view in views]
+    if x is not None:
+        if np.ndim(x) != len(grid) + 2 or len(x) != len(band.prediction):
+            raise ValueError(f"x must have the band's samples and number of axes, got {tuple(np.shape(x))}")
+        inputs = _on_grid(as_array(x[sample or 0]), grid)
+        labels = _names(input_names, len(inputs), "channel", "input_names")
+        for panels, first in zip(columns, _input_panels(inputs, views, labels, log_inputs), strict=True):
+            panels.insert(0, first)
+    draw_maps(figure, views, columns)
     return figure
 
 
-def _views(dimensions: int, names: Sequence[str]) -> list[_View]:
-    if dimensions == 1:
-        return [_View(f"{names[0].partition(',')[0]}, time upward", slice(None))]
-    channels = sorted({0, len(names) // 2, len(names) - 1})
-    if dimensions == 2:
-        return [_View(names[channel], channel) for channel in channels]
-    # A scalar is cut three ways. A vector's component is cut along the first axis and its own.
-    cuts = [(0, 2), (0, 1), (0, 0)] if len(names) == 1 else zip(channels, (2, 2, 1), strict=False)
-    return [_View(f"{names[channel]}, mid-{'xyz'[normal]}", channel, normal) for channel, normal in cuts]
+def _names(given: Sequence[str] | None, count: int, word: str, argument: str) -> Sequence[str]:
+    if given is not None and len(given) != count:
+        raise ValueError(f"{argument} must hold {count} name(s), got {len(given)}")
+    return given or [f"{word} {index}" for index in range(count)]
 
 
-def _draw_outputs(
-    axes: Sequence[Axes],
-    name: str,
-    truth: Image,
-    prediction: Image,
-    defect: Image,
-    width: Image,
-    covered: Image,
+def _draw_columns(
+    figure: Figure,
+    draw: Callable[..., None],
+    positions: Array,
+    shown: Sample,
+    names: dict[int, str],
+    label: str,
 ) -> None:
-    solution = Normalize(truth.min(), truth.max())
-    # A few points have residuals far above the rest, and would bleach these two. A width that is constant
-    # up to rounding must look constant.
-    residuals = CenteredNorm(halfrange=_bulk(defect))
-    widths = Normalize(width.min(), max(_bulk(width), 1.1 * width.min()))
-
-    for panel, kind, values in (axes[0], "Truth", truth), (axes[1], "Prediction", prediction):
-        _panel(panel, f"{kind}: {name}", values, "viridis", solution)
-        levels = np.unique(np.linspace(truth.min(), truth.max(), 11)[1:-1])
-        panel.contour(values, levels, colors="white", linewidths=0.6)
-    _panel(axes[2], "Error (hatched: outside the band)", prediction - truth, "RdBu_r", CenteredNorm())
-    axes[2].contourf(covered, [-1, 0.5], colors="none", hatches=["////"])
-    _panel(axes[3], "Residual of the prediction", defect, "PuOr_r", residuals, extend="both")
-    _panel(axes[4], "Band width", width, "YlOrRd", widths, extend="max")
+    """For each channel its values, and below them their differences from the prediction."""
+    figure.set_size_inches(max(4.3 * len(names), 7), 6.5)
+    top, bottom = figure.subplots(2, len(names), sharex=True, squeeze=False)
+    for (channel, name), values, differences in zip(names.items(), top, bottom, strict=True):
+        draw(values, positions, shown[channel])
+        draw(differences, positions, shown[channel], is_relative=True)
+        values.set_title(name, parse_math=False)
+        differences.set_xlabel(label)
+    bottom[0].set_ylabel("difference from the prediction")
+    figure.legend(*top[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
 
 
-def _panel(
-    axes: Axes, name: str, values: Image, colors: str, norm: Normalize, extend: str = "neither"
-) -> None:
-    image = axes.imshow(values, cmap=colors, norm=norm, origin="lower", aspect="auto")
-    axes.figure.colorbar(image, extend=extend, aspect=12)
-    axes.set_yticks([])
-    _label(axes, name)
+def _on_grid(inputs: Array, grid: Sequence[int]) -> Array:
+    """An input on another grid repeats its nearest value, so that the same planes cut it."""
+    for axis, size in enumerate(grid, 1):
+        if inputs.shape[axis] != size:
+            inputs = inputs.take(np.arange(size) * inputs.shape[axis] // size, axis)
+    return inputs
 
 
-def _label(axes: Axes, name: str) -> None:
-    axes.set_title(name, pad=8, parse_math=False)
-    axes.set_xticks([])
-
-
-def _bulk(values: Image) -> float:
-    return float(np.quantile(np.abs(values), 0.99))
+def _input_panels(
+    inputs: Array, views: Sequence[View], names: Sequence[str], logarithmic: Sequence[int]
+) -> list[Panel]:
+    """Each view shows another of the channels that are not constant, from the last one backwards."""
+    varying = [channel for channel, values in enumerate(inputs) if np.ptp(finite(values))] or [0]
+    channels = [varying[-1 - index % len(varying)] for index in range(len(views))]
+    return [
+        input_panel(names[channel], inputs[channel, *view.cut], channel in logarithmic)
+        for channel, view in zip(channels, views, strict=True)
+    ]
