@@ -51,14 +51,17 @@ struct Tap {
   Point shift;
 };
 
+// coefficient · the product of the factors · Σ weight · tap over the stencil, if there is one.
 struct Term {
   float coefficient;
   std::vector<Tap> factors;
+  std::vector<std::pair<float, Tap>> stencil;
 };
 
 struct Step {
   Function function;
-  int buffer;
+  bool is_output;      // which only a sum can be
+  int target;          // that output, or else a buffer
   Point below, above;  // how far beyond a tile it is needed
   std::vector<Term> terms;
 };
@@ -67,10 +70,9 @@ struct Step {
 struct Program {
   Point grid;  // with one sample
   Point halo;  // the widest ghosts
-  int variables, buffers;
+  int variables, buffers, outputs;
   std::vector<Input> inputs;
   std::vector<Step> steps;
-  std::vector<int> outputs;
 
   Index points() const { return grid[1] * grid[2] * grid[3]; }
 };

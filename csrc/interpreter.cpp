@@ -1,65 +1,31 @@
 #include "interpreter.h"
 
-#include <span>
-
 #include "elementary.h"
 
 namespace picp::formula {
 namespace {
 
-using Product = Interpreter::Product;
+// The most floats in a buffer: of several samples, of a block in 2D, and in 3D, where a small one is mostly halo.
+constexpr Index group_tile = 1600, flat_tile = 10000, solid_tile = 36000;
+constexpr Index row_preference = 16;  // long rows stream better, so the last axis is cut last
 
-constexpr int block_vectors = vector_registers / 4;    // a sum and a product of so many stay in registers
-constexpr Index slack = 8 * widest_lanes;              // around a buffer, for loops that run in whole blocks
-constexpr Index flat_tile = 5000, solid_tile = 24000;  // floats with the halo. In 3D a small tile is mostly halo.
-constexpr Index row_preference = 16;                   // long rows stream better, so the last axis is cut last
-
-template <int Count>
-using Block = std::array<Floats, Count>;
-
-// Adds a term to Count vectors of a sum. Dispatching once for a whole block is what makes interpreting cheap.
-template <int Count>
-PICP_INLINE void add(Block<Count>& sum, const Product& term, Index at) {
-  const Floats coefficient = splat(term.coefficient);
-  if (term.count == 0) return unroll<Count>([&](int i) PICP_INLINE_LAMBDA { sum[i] += coefficient; });
-  const float* factor = term.factors[0] + at;
-  if (term.count == 1)
-    return unroll<Count>([&](int i) PICP_INLINE_LAMBDA { sum[i] += coefficient * load(factor + i * lanes); });
-  Block<Count> product;
-  unroll<Count>([&](int i) PICP_INLINE_LAMBDA { product[i] = load(factor + i * lanes); });
-  for (int k = 1; k < term.count; ++k) {
-    factor = term.factors[k] + at;
-    unroll<Count>([&](int i) PICP_INLINE_LAMBDA { product[i] *= load(factor + i * lanes); });
-  }
-  unroll<Count>([&](int i) PICP_INLINE_LAMBDA { sum[i] += coefficient * product[i]; });
-}
-
-template <int Count>
-PICP_INLINE void sum_block(std::span<const Product> terms, Index at, float* out) {
-  Block<Count> sum{};
-  for (const Product& term : terms) add<Count>(sum, term, at);
-  unroll<Count>([&](int i) PICP_INLINE_LAMBDA { store(out + at + i * lanes, sum[i]); });
-}
-
-[[gnu::noinline]] void sum_terms(std::span<const Product> terms, Index first, Index last, float* out) {
-  constexpr int half = block_vectors / 2;
-  for (; last - first > half * lanes; first += block_vectors * lanes) sum_block<block_vectors>(terms, first, out);
-  if (first < last) sum_block<half>(terms, first, out);
+[[gnu::noinline]] void sum_into(std::span<const Product> terms, std::span<const Index> vectors, float* out) {
+  for_each_sum(terms, vectors, [=](Index, Index here, Floats values) PICP_INLINE_LAMBDA { store(out + here, values); });
 }
 
 // out = function(a, b), where a and b are the first term and the last.
-[[gnu::noinline]] void apply(Function function, std::span<const Product> terms, Index first, Index last, float* out,
-                             float* spare) {
+void apply(Function function, std::span<const Product> terms, std::span<const Index> vectors, float* out,
+           float* spare) {
   const auto argument = [&](const Product& term, float* place) -> const float* {
-    if (term.count == 1 && term.coefficient == 1) return term.factors[0];
-    sum_terms({&term, 1}, first, last, place);
+    if (term.factors.size() == 1 && term.stencil.empty() && term.coefficient == 1) return term.factors[0].values;
+    sum_into({&term, 1}, vectors, place);
     return place;
   };
   const float *a = argument(terms[0], out), *b = terms.size() > 1 ? argument(terms[1], spare) : a;
 
 #define PICP_CASE(name, formula)                                        \
   case Function::name:                                                  \
-    for (Index at = first; at < last; at += lanes) {                    \
+    for (const Index at : vectors) {                                    \
       [[maybe_unused]] const Floats x = load(a + at), y = load(b + at); \
       store(out + at, formula);                                         \
     }                                                                   \
@@ -98,19 +64,25 @@ PICP_INLINE Index wrapped(Index place, Index points, Index period) {
   return place;
 }
 
-// Calls body(i, j, k) for the first three coordinates in a box.
+// These call the body with the first two coordinates in a box, or the first three.
+template <class Body>
+PICP_INLINE void for_each_plane(const Point low, const Point high, Body body) {
+  for (Index s = low[0]; s < high[0]; ++s)
+    for (Index i = low[1]; i < high[1]; ++i) body(s, i);
+}
 template <class Body>
 PICP_INLINE void for_each_row(const Point low, const Point high, Body body) {
-  for (Index s = low[0]; s < high[0]; ++s)
-    for (Index i = low[1]; i < high[1]; ++i)
-      for (Index j = low[2]; j < high[2]; ++j) body(s, i, j);
+  for_each_plane(low, high, [&](Index s, Index i) PICP_INLINE_LAMBDA {
+    for (Index j = low[2]; j < high[2]; ++j) body(s, i, j);
+  });
 }
 
 }  // namespace
 
 Tiling::Tiling(const Program& program, Index samples) : extent_(program.grid), counts_{1, 1, 1, 1} {
   const auto padded = [&](int axis) { return ceil_div(extent_[axis], counts_[axis]) + 2 * program.halo[axis]; };
-  const auto volume = [&] { return padded(1) * padded(2) * padded(3); };
+  const auto pitch = [&] { return round_up(padded(3), lanes); };
+  const auto volume = [&] { return padded(1) * padded(2) * pitch(); };
   const Index most = program.halo[1] ? solid_tile : flat_tile;
   while (volume() > most) {
     // A tile at a boundary must hold the points that its ghosts follow from, and its neighbour no ghosts.
@@ -123,8 +95,9 @@ Tiling::Tiling(const Program& program, Index samples) : extent_(program.grid), c
     ++counts_[longest];
   }
   extent_[0] = samples;
-  counts_[0] = ceil_div(samples, std::max<Index>(flat_tile / 2 / volume(), 1));
-  strides = {volume(), padded(2) * padded(3), padded(3), 1};
+  counts_[0] = ceil_div(samples, std::max<Index>(group_tile / volume(), 1));
+  strides = {volume(), padded(2) * pitch(), pitch(), 1};
+  const Index slack = round_up(program.halo[3], widest_lanes) + widest_lanes;  // margins are rounded to vectors
   origin = round_up(slack + dot(program.halo, strides), widest_lanes);
   floats = round_up(origin + padded(0) * volume() + slack, 2 * widest_lanes) + widest_lanes;  // no power of two
 }
@@ -132,39 +105,61 @@ Tiling::Tiling(const Program& program, Index samples) : extent_(program.grid), c
 Tile Tiling::operator[](Index index) const {
   Tile tile;
   for (int axis = axes - 1; axis >= 0; index /= counts_[axis--]) {
-    const Index place = index % counts_[axis];
-    tile.first[axis] = extent_[axis] * place / counts_[axis];
-    tile.size[axis] = extent_[axis] * (place + 1) / counts_[axis] - tile.first[axis];
+    const Index place = index % counts_[axis], size = extent_[axis] / counts_[axis],
+                larger = extent_[axis] % counts_[axis];
+    tile.first[axis] = place * size + std::min(place, larger), tile.size[axis] = size + (place < larger);
   }
   return tile;
 }
 
-Interpreter::Interpreter(const Program& program, const Tiling& tiling, int spare_buffers)
-    : program_(program), tiling_(tiling) {
+Interpreter::Interpreter(const Program& program, const Tiling& tiling, const Point& strides, int spare_buffers)
+    : program_(program), tiling_(tiling), strides_(strides), margins_(1) {
   static thread_local Scratch<float> scratch;
   buffers_ = scratch.reserve((1 + program.buffers + spare_buffers) * tiling.floats) + tiling.floats;
-  factors_.reserve(work_of(program));  // so that they never move
-  for (const Step& step : program.steps)
-    for (const Term& term : step.terms) {
-      products_.push_back({term.coefficient, int(term.factors.size()), factors_.data() + factors_.size()});
-      for (const Tap& tap : term.factors) factors_.push_back(buffer(tap.buffer) + dot(tap.shift, tiling.strides));
+  operands_.reserve(work_of(program)), products_.reserve(work_of(program));  // so that they never move
+  const auto add = [&](const Tap& tap, float weight) {
+    operands_.push_back({buffer(tap.buffer) + dot(tap.shift, tiling.strides), weight});
+  };
+  for (const Step& step : program.steps) {
+    for (const auto& [coefficient, factors, stencil] : step.terms) {
+      const Operand* const first = operands_.data() + operands_.size();
+      for (const Tap& tap : factors) add(tap, 1);
+      for (const auto& [weight, tap] : stencil) add(tap, weight);
+      products_.push_back({coefficient, {first, factors.size()}, {first + factors.size(), stencil.size()}});
     }
+    const std::size_t margin = std::ranges::find(margins_, Margin{step.below, step.above}) - margins_.begin();
+    if (margin == margins_.size()) margins_.push_back({step.below, step.above});
+    steps_.push_back({&step, std::span(products_).last(step.terms.size()), margin});
+  }
 }
 
-void Interpreter::run(const Tile& tile) const {
-  const Product* terms = products_.data();
-  const Index end = dot({tile.size[0] - 1, tile.size[1] - 1, tile.size[2] - 1, tile.size[3]}, tiling_.strides);
-  for (const Step& step : program_.steps) {
-    const Index first = -round_up(dot(step.below, tiling_.strides), lanes),
-                last = end + dot(step.above, tiling_.strides);
-    const std::span own{terms, step.terms.size()};
-    if (step.function == Function::sum) {
-      sum_terms(own, first, last, buffer(step.buffer));
-    } else {
-      apply(step.function, own, first, last, buffer(step.buffer), buffer(-1));
-    }
-    terms += own.size();
+const Interpreter::Lists& Interpreter::lists_for(const Point& size) {
+  for (const Lists& lists : lists_)
+    if (lists.size == size) return lists;
+  Lists& lists = lists_.emplace_back(Lists{size, {}, {}});
+  for (const auto& [below, above] : margins_) {
+    Point low, high;
+    for (int axis = 0; axis < axes; ++axis) low[axis] = -below[axis], high[axis] = size[axis] + above[axis];
+    std::vector<Index>& vectors = lists.vectors.emplace_back();
+    vectors.reserve(tiling_.floats / lanes);
+    for_each_row(low, high, [&](Index s, Index i, Index j) {
+      const Index row = dot({s, i, j, 0}, tiling_.strides);
+      for (Index k = -round_up(-low[3], lanes); k < high[3]; k += lanes)
+        if (vectors.empty() || row + k > vectors.back()) vectors.push_back(row + k);  // two rows' margins may share one
+    });
   }
+  lists.destinations.reserve(lists.vectors[0].size());
+  for_each_row({}, size, [&](Index s, Index i, Index j) {
+    for_each_vector(size[3],
+                    [&](Index k, int count) { lists.destinations.push_back({dot({s, i, j, k}, strides_), count}); });
+  });
+  return lists;
+}
+
+void Interpreter::fill_buffer(const Compiled& compiled, std::span<const Index> vectors) const {
+  const Step& step = *compiled.step;
+  if (step.function == Function::sum) return sum_into(compiled.terms, vectors, buffer(step.target));
+  apply(step.function, compiled.terms, vectors, buffer(step.target), buffer(-1));
 }
 
 void Interpreter::read(int index, const Source& source, Index snapshot, const Tile& tile) const {
@@ -181,28 +176,36 @@ void Interpreter::read(int index, const Source& source, Index snapshot, const Ti
   const float* const data = source.data + snapshot * source.snapshot_stride;
   float* const base = buffer(index);
   const Index corner = dot(tile.first, inner), begin = std::max<Index>(low[3], 0), end = std::min(high[3], grid[3]);
-  const auto rows = [&](auto body) PICP_INLINE_LAMBDA {
-    for_each_row(low, high, [&](Index s, Index i, Index j) PICP_INLINE_LAMBDA {
-      body(data + s * outer[0] + wrapped(i, grid[1], period[1]) * outer[1] + wrapped(j, grid[2], period[2]) * outer[2],
-           s * inner[0] + i * inner[1] + j * inner[2] - corner);
+  // Calls body(the source's row, the buffer's row). Only the few rows beyond the grid need wrapping.
+  const auto rows = [=](auto body) PICP_INLINE_LAMBDA {
+    const Index first = std::max<Index>(low[2], 0), last = std::min(high[2], grid[2]);
+    for_each_plane(low, high, [&](Index s, Index i) PICP_INLINE_LAMBDA {
+      const float* const from = data + s * outer[0] + wrapped(i, grid[1], period[1]) * outer[1];
+      float* const to = base + (s * inner[0] + i * inner[1] - corner + begin);
+      for (Index j = first; j < last; ++j) body(from + j * outer[2], to + j * inner[2]);
+      for (Index j = low[2]; j < high[2]; ++j) {
+        if (j == first && (j = last) == high[2]) break;
+        body(from + wrapped(j, grid[2], period[2]) * outer[2], to + j * inner[2]);
+      }
     });
   };
-  const auto column = [&](Index k) {
-    const Index from = wrapped(k, grid[3], period[3]) * outer[3];
-    rows([&](const float* row, Index at) PICP_INLINE_LAMBDA { base[at + k] = row[from]; });
-  };
-  rows([&](const float* row, Index at) PICP_INLINE_LAMBDA {
-    float* const to = base + (at + begin);
-    if (outer[3] == 1) {
-      for_each_vector(end - begin, [&](Index k, int count) { store(to + k, load(row + begin + k, count), count); });
-    } else if (outer[3] == 0) {
-      for_each_vector(end - begin, [&, value = splat(*row)](Index k, int count) { store(to + k, value, count); });
-    } else {
-      for (Index k = 0; k < end - begin; ++k) to[k] = row[(begin + k) * outer[3]];
-    }
-  });
-  for (Index k = low[3]; k < begin; ++k) column(k);
-  for (Index k = end; k < high[3]; ++k) column(k);
+  const Index length = end - begin;
+  if (outer[3] == 1) {
+    rows([=](const float* from, float* to) PICP_INLINE_LAMBDA {
+      for_each_vector(length, [=](Index k, int count) { store(to + k, load(from + begin + k, count), count); });
+    });
+  } else if (outer[3] == 0) {
+    rows([=](const float* from, float* to) PICP_INLINE_LAMBDA {
+      for_each_vector(length, [=, value = splat(*from)](Index k, int count) { store(to + k, value, count); });
+    });
+  }
+  // What is left goes column by column: all of a strided source, and the columns that wrap around.
+  for (Index k = low[3]; k < high[3]; ++k) {
+    if (k == begin && (outer[3] == 0 || outer[3] == 1) && (k = end) == high[3]) break;
+    rows([at = wrapped(k, grid[3], period[3]) * outer[3], k = k - begin](const float* from, float* to) {
+      to[k] = from[at];
+    });
+  }
 
   for (int axis = axes - 1; axis > 0; --axis) {
     if (period[axis]) continue;
@@ -231,6 +234,15 @@ void Interpreter::fill_ghosts(int index, int axis, int side, const Tile& tile, P
     outward -= inward;
     const float gain = layer.gain, constant = gain * ghosts.value;
     const std::span weights{layer.weights};
+    if (axis == 3 && !ghosts.values.data && weights.size() == 1) {  // most ghosts: a row has one, from one point
+      const auto [point, weight] = weights[0];
+      for_each_row(low, high,
+                   [=, from = point * inward, weight = weight](Index s, Index i, Index j) PICP_INLINE_LAMBDA {
+                     float* const face = base + (s * inner[0] + i * inner[1] + j * inner[2] - corner);
+                     face[outward] = constant + weight * face[from];
+                   });
+      continue;
+    }
     for_each_row(low, high, [&](Index s, Index i, Index j) PICP_INLINE_LAMBDA {
       float* const face = base + (s * inner[0] + i * inner[1] + j * inner[2] - corner);
       const float* values = ghosts.values.data;
@@ -253,7 +265,7 @@ void Interpreter::fill_ghosts(int index, int axis, int side, const Tile& tile, P
 Index work_of(const Program& program) {
   Index work = 2 * Index(program.inputs.size());
   for (const Step& step : program.steps)
-    for (const Term& term : step.terms) work += 1 + term.factors.size();
+    for (const Term& term : step.terms) work += 1 + term.factors.size() + term.stencil.size();
   return work;
 }
 

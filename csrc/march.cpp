@@ -27,6 +27,7 @@ class Marcher {
         job_(job),
         policy_(job.policy),
         tiling_(program, 1),
+        strides_{0, program.grid[2] * program.grid[3], program.grid[3], 1},
         points_(program.points()),
         size_(program.variables * points_),
         threads_(int(std::min<Index>(threads, tiling_.count()))),
@@ -36,7 +37,7 @@ class Marcher {
         errors_(program.variables) {
     for (float** state : {&state_, &rate_, &probe_, &new_state_, &new_rate_, &second_, &third_, &fourth_})
       *state = workspace, workspace += size_;
-    if (threads_ == 1) interpreter_.emplace(program, tiling_);
+    if (threads_ == 1) interpreter_.emplace(program, tiling_, strides_);
   }
 
   // False if the sample needs implicit steps.
@@ -184,24 +185,19 @@ class Marcher {
   }
 
   void evaluate(const float* state, float time, float* rate) {
-    const auto tiles = [&](const Interpreter& interpreter, Index first, Index last) {
-      // Every sample's state lies in the same place, but its fields and boundary values do not.
-      const Point strides{0, program_.grid[2] * program_.grid[3], program_.grid[3], 1};
+    const auto tiles = [&](Interpreter& interpreter, Index first, Index last) {
       for (Index index = first; index < last; ++index) {
         Tile tile = tiling_.count() > 1 ? tiling_[index] : Tile{{}, program_.grid};
         tile.first[0] = sample_;
         int input = 0;
         for (; input < program_.variables; ++input)
-          interpreter.read(input, {state + input * points_, strides}, 0, tile);
+          interpreter.read(input, {state + input * points_, strides_}, 0, tile);
         if (job_.has_time) interpreter.read(input++, {&time}, 0, tile);
         if (!fields_are_read_)
           for (const Source& field : job_.fields) interpreter.read(input++, field, 0, tile);
-        interpreter.run(tile);
-        for (int v = 0; v < program_.variables; ++v) {
-          const auto write = [from = interpreter.output(v), to = rate + v * points_](Index here, Index there, int n)
-                                 PICP_INLINE_LAMBDA { store(to + there, load(from + here), n); };
-          interpreter.for_each_vector_of(tile, strides, write);
-        }
+        interpreter.run(tile, [&](int v) {
+          return [to = rate + v * points_](Floats values, Index, Index there, int n) { store(to + there, values, n); };
+        });
       }
     };
     if (interpreter_) {
@@ -210,7 +206,8 @@ class Marcher {
     } else {
       parallel(threads_, [&](Worker worker) {
         const auto [first, last] = worker.share(tiling_.count());
-        tiles(Interpreter(program_, tiling_), first, last);
+        Interpreter interpreter(program_, tiling_, strides_);
+        tiles(interpreter, first, last);
       });
     }
   }
@@ -268,6 +265,7 @@ class Marcher {
   const March& job_;
   const Policy policy_;
   const Tiling tiling_;
+  const Point strides_;        // of a state, which lies in the same place for every sample
   const Index points_, size_;  // of a variable and of a state
   const int threads_;
   std::optional<Interpreter> interpreter_;  // if there is one thread

@@ -82,34 +82,36 @@ Step step_of(nb::handle description, const Program& program) {
   };
   const auto name = std::find(function_names, std::end(function_names), nb::cast<const char*>(description[0]));
   require(name != std::end(function_names), "formula: no such function");
-  Step step{Function(name - function_names),
-            buffer_of(description[1]),
-            point_of(description[2]),
-            point_of(description[3]),
-            {}};
+  const bool is_output = nb::cast<bool>(description[1]);
+  const int target = is_output ? nb::cast<int>(description[2]) : buffer_of(description[2]);
+  Step step{Function(name - function_names), is_output, target, point_of(description[3]), point_of(description[4]), {}};
+  require(!is_output || (0 <= target && target < program.outputs), "formula: no such output");
   const auto require_in_halo = [&](const Point& shift) {
     for (int axis = 0; axis < axes; ++axis)
       require(std::max(step.below[axis] - shift[axis], step.above[axis] + shift[axis]) <= program.halo[axis],
               "formula: a step reaches beyond the halo");
   };
   require_in_halo({});
-  for (nb::handle given : description[4]) {
-    Term& term = step.terms.emplace_back(Term{nb::cast<float>(given[0]), {}});
-    for (nb::handle tap : given[1]) {
-      term.factors.push_back({buffer_of(tap[0]), point_of(tap[1])});
-      require_in_halo(term.factors.back().shift);
-    }
+  const auto tap_of = [&](nb::handle given) {
+    const Tap tap{buffer_of(given[0]), point_of(given[1])};
+    require_in_halo(tap.shift);
+    return tap;
+  };
+  for (nb::handle given : description[5]) {
+    Term& term = step.terms.emplace_back(Term{nb::cast<float>(given[0]), {}, {}});
+    for (nb::handle tap : given[1]) term.factors.push_back(tap_of(tap));
+    for (nb::handle pair : given[2]) term.stencil.emplace_back(nb::cast<float>(pair[0]), tap_of(pair[1]));
   }
   require(!step.terms.empty(), "formula: a step has no terms");
   return step;
 }
 
-// See `_description` in ops/formula/cpu.py.
-nb::capsule make_plan(nb::handle grid, nb::handle halo, int variables, int buffers, nb::handle inputs, nb::handle steps,
-                      std::vector<int> outputs, int) {
+// See ops/formula/schedule.py.
+nb::capsule make_plan(nb::handle grid, nb::handle halo, int variables, int buffers, int outputs, nb::handle inputs,
+                      nb::handle steps, int) {
   Plan* const plan = new Plan;
   nb::capsule owner(plan, "formula", [](void* plan) noexcept { delete static_cast<Plan*>(plan); });
-  Program& program = plan->program = {point_of(grid, 1), point_of(halo), variables, buffers, {}, {}, outputs};
+  Program& program = plan->program = {point_of(grid, 1), point_of(halo), variables, buffers, outputs, {}, {}};
   plan->dimensions = int(nb::len(grid));
   for (nb::handle given : inputs) {
     Input& input = program.inputs.emplace_back(Input{point_of(given[0]), {0, 1, 1, 1}, {}});
@@ -125,7 +127,7 @@ nb::capsule make_plan(nb::handle grid, nb::handle halo, int variables, int buffe
   }
   for (nb::handle given : steps) program.steps.push_back(step_of(given, program));
   require(0 < variables && variables <= int(program.inputs.size()) && int(program.inputs.size()) <= buffers &&
-              program.points() > 0 && std::ranges::all_of(outputs, [&](int b) { return 0 <= b && b < buffers; }),
+              program.points() > 0,
           "formula: the program's counts do not fit");
   return owner;
 }
@@ -172,7 +174,7 @@ void evaluate_plan(nb::capsule plan, Field state, std::vector<Field> fields, std
   require(state.ndim() > 2 && state.size() > 0, "formula: the state is empty");
   const Batch batch(plan, state.shape(0));
   const Program& program = batch.program();
-  const Index snapshots = state.shape(1) / program.variables, outputs = program.outputs.size();
+  const Index snapshots = state.shape(1) / program.variables, outputs = program.outputs;
   std::vector<Source> inputs = batch.variables(state, snapshots);
   for (const Field& field : fields) inputs.push_back(batch.field(field, snapshots + initial.has_value()));
   std::optional<Trapezoid> trapezoid;
@@ -206,7 +208,7 @@ std::vector<Index> march_plan(nb::capsule plan, Dense<const float> starts, std::
             .out = out.data()};
   for (const Field& field : fields) job.fields.push_back(batch.field(field, 1));
   require(program.variables + has_time + fields.size() == program.inputs.size() &&
-              int(program.outputs.size()) == program.variables && out.size() == job.samples * job.snapshots * size &&
+              program.outputs == program.variables && out.size() == job.samples * job.snapshots * size &&
               (job.restarts || starts.size() == job.samples * size) && probe.size() == size && job.most_stages >= 2 &&
               Index(chebyshev.size()) == (job.most_stages + 1) * job.most_stages * 5 && job.workspace_count > 0 &&
               workspaces.size() == job.workspace_count * March::states * size && job.policy.steps_per_iteration >= 1,

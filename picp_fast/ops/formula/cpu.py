@@ -1,16 +1,14 @@
 """Programs on the C++ interpreter."""
 
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from picp_fast.ops import memory, native
-from picp_fast.ops.formula.program import Program
 from picp_fast.ops.formula.reference import Formula
+from picp_fast.ops.formula.schedule import schedule
 
 _MARCH_STATES = 8
 _SHARED_FROM = 1 << 17  # values in a state, from which threads share a sample: none's cache holds it anyway
@@ -61,28 +59,12 @@ def _plan(formula: Formula, grid: Sequence[int]) -> object:
             ]
             for rules in formula.ends
         ]
-        halo, buffers, steps, outputs = _description(program)
+        halo, buffers, steps = schedule(program)
+        counts = formula.variables, buffers, len(program.outputs)
         inputs = list(zip(program.widths, ends, strict=True))
-        plans[name] = native.call(
-            "formula_plan", grid, halo, formula.variables, buffers, inputs, steps, outputs
-        )
+        plans[name] = native.call("formula_plan", grid, halo, *counts, inputs, steps)
     return plans[name]
 
 
 def _packed(value: Tensor | float) -> object:
     return native.exported(value.detach().contiguous()) if isinstance(value, Tensor) else float(value)
-
-
-@lru_cache(maxsize=64)
-def _description(program: Program) -> tuple[list[int], int, list[Any], list[int]]:
-    """The halo, the number of buffers, the steps and the outputs. Slots share buffers, to stay in cache."""
-    buffers = {slot: buffer for buffer, slot in enumerate(program.inputs)}
-    count, steps = len(buffers), []
-    unused: list[int] = []
-    for slot, function, terms, margin, expired in program.steps:
-        buffers[slot], count = (unused.pop(), count) if unused else (count, count + 1)
-        products = [(c, [(buffers[source], shift) for source, shift in factors]) for c, factors in terms]
-        steps.append((function, buffers[slot], *margin, products))
-        unused += [buffers[done] for done in expired]
-    reaches = [*program.widths, *(side for step in program.steps for side in step.margin)]
-    return [*map(max, zip(*reaches, strict=True))], count, steps, [buffers[slot] for slot in program.outputs]
