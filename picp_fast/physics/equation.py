@@ -13,7 +13,6 @@ from torch import Tensor
 
 from picp_fast._utils import private
 from picp_fast._utils.checks import checked_count
-from picp_fast.ops import dispatch
 from picp_fast.ops.layer import without_autocast
 from picp_fast.physics.boundaries import (
     Boundary,
@@ -202,11 +201,7 @@ class Equation:
 
     def _solve(self, x: Tensor, u: Tensor, cycles: int, one_step: bool) -> Tensor:
         """A new tensor (batch, snapshots, variables, *grid), with NaN for a snapshot that failed."""
-        if dispatch.exporting():
-            raise RuntimeError(
-                "an Equation's error estimate chooses its steps by each sample's values, so it cannot be "
-                'exported: use a method that reads only the residual, such as "picp"'
-            )
+        failures.refuse_export()
         equation, boundaries = self._on(x, u)
         count, tighter = len(boundaries.names), 0.1 ** min(cycles - 1, 12)
         first = u if self.time_step is None else self._initial(x, u, count)

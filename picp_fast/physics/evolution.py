@@ -1,6 +1,8 @@
 """Equations in time. The solution's channels are snapshots, and the residual holds between them."""
 
 from dataclasses import KW_ONLY, dataclass, field
+from functools import lru_cache
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -8,10 +10,20 @@ from torch import Tensor
 from picp_fast._utils.checks import checked_count
 from picp_fast.ops.fields import positive
 from picp_fast.ops.layer import without_autocast
-from picp_fast.physics import solvers
-from picp_fast.physics.boundaries import Boundary, Periodic, checked_boundary, conditions
+from picp_fast.physics import long_waves, solvers
+from picp_fast.physics.boundaries import (
+    Boundary,
+    Condition,
+    Dirichlet,
+    Neumann,
+    Periodic,
+    Robin,
+    checked_boundary,
+    conditions,
+)
 from picp_fast.physics.differences import FiniteDifferences
 from picp_fast.physics.domain import Domain, OnGrid
+from picp_fast.physics.equation import Equation
 from picp_fast.physics.fields import (
     Channel,
     Field,
@@ -21,13 +33,15 @@ from picp_fast.physics.fields import (
     positive_number,
 )
 from picp_fast.physics.grid import Extent, Layout, checked_extent, checked_layout, lines
-from picp_fast.physics.marching import accelerate, march
+from picp_fast.physics.nonlinear import failures
 from picp_fast.physics.protocol import storable
 from picp_fast.physics.solvers import Volumes, as_tensor
 from picp_fast.physics.steady import data_norm
+from picp_fast.physics.viscous_estimate import accelerate, march
 from picp_fast.physics.waves import waves_for
 
 _FIRST_CHANNEL = Channel(0)
+_FEWEST_MARCHED = 5  # points, which differences of fourth order need
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,6 +150,22 @@ class Burgers(Evolution):
         mean = before.lerp(u, 0.5)
         return solvers.residual(system, mean.reshape(shape), source.reshape(shape)).view(u.shape)
 
+    @torch.no_grad()
+    def further_estimates(self, x: Tensor, u: Tensor) -> list[Tensor]:
+        """For the fitted filter: the error against a march from the initial state, at fourth order."""
+        u = self._solution(u)
+        if u.shape[2] < _FEWEST_MARCHED:
+            return []
+        (initial, viscosity, forcing), snapshot = self._fields(x, u), u[:, :1]
+        ends = self._domain.on_grid(x, snapshot).walls
+        fields = [initial, *(as_tensor(values, snapshot) for values in (viscosity, forcing))]
+        for end in ends:  # a flux becomes a slope
+            value, transfer = (as_tensor(v, end.layer(snapshot)) for v in (end.value, end.transfer))
+            given = value / end.layer(fields[1]) if end.kind == "neumann" else value
+            fields += [given.expand_as(snapshot), (transfer / end.layer(fields[1])).expand_as(snapshot)]
+        general = _general_burgers(ends[0].kind, ends[1].kind, self.time_step, self.layout, self.extent)
+        return [general.estimate_error(torch.cat(fields, 1), u)]
+
     def prescribed(self, x: Tensor, u: Tensor) -> Tensor:
         """A bool tensor of the grid's shape: true at the nodes that lie on a Dirichlet wall."""
         return self._viscous(x, self._solution(u), 1.0).volumes()[0, 0] == 0
@@ -153,6 +183,26 @@ class Burgers(Evolution):
         squared = (2 / line.spacing * torch.sin(torch.pi * frequencies)) ** 2  # as the differences see it
         mean = viscosity.mean(2, keepdim=True) if isinstance(viscosity, Tensor) else viscosity
         return mean * self.time_step * squared, 0.5
+
+
+@lru_cache(maxsize=16)
+def _general_burgers(lower: str, upper: str, time_step: float, layout: Layout, extent: Extent) -> Equation:
+    """Its input holds the initial state, the viscosity, the forcing, and each end's value and transfer."""
+
+    def condition(kind: str, channel: int) -> Condition:
+        value, transfer = Channel(channel), Channel(channel + 1)
+        known = {"dirichlet": Dirichlet(value), "neumann": Neumann(value), "robin": Robin(transfer, value)}
+        return cast(Condition, known.get(kind, Periodic()))
+
+    return Equation(
+        "nu * laplace(u) + d_dx(nu) * d_dx(u) - d_dx(u**2) / 2 + f",
+        {"nu": Channel(1), "f": Channel(2)},
+        time_step=time_step,
+        boundary={"x-": condition(lower, 3), "x+": condition(upper, 5)},
+        extent=extent,
+        layout=layout,
+        order=4,
+    )
 
 
 @storable
@@ -183,6 +233,20 @@ class Vorticity(Evolution):
         _, late = self._decay(viscosity, u)
         mean_rate = rate[:, :-1] + torch.fft.irfft2(late * torch.fft.rfft2(rate.diff(dim=1)), grid)
         return forcing + mean_rate - snapshots.diff(dim=1) / self.time_step
+
+    @torch.no_grad()
+    def further_estimates(self, x: Tensor, u: Tensor) -> list[Tensor]:
+        """For the fitted filter: the error of the long waves, against a march from the initial state."""
+        u = self._solution(u)
+        failures.refuse_export()
+        if not len(u):
+            return [u.clone()]
+        initial, viscosity, forcing = (as_tensor(values, u[:, :1]) for values in self._fields(x, u))
+        with without_autocast(u):
+            error = long_waves.estimate(
+                u, initial, viscosity.mean((1, 2, 3)), forcing, self.time_step, self.extent
+            )
+        return [failures.bridged(failures.of_march(u + error, u, initial).sub_(u))]
 
     def _solution(self, u: Tensor) -> Tensor:
         return checked_solution("u", u, "snapshots", (2,))

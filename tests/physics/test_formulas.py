@@ -274,3 +274,14 @@ def test_it_compiles_whole_and_exports_with_any_batch():
     batch = {0: torch.export.Dim("batch")}
     exported = torch.export.export(module, (x[:2], u[:2]), dynamic_shapes=(batch, batch))
     assert relative_error(exported.module()(x, u), expected) < 1e-6
+
+
+def test_it_is_saved_with_a_calibration(tmp_path):
+    physics = used_equation()[0]
+    x, y = torch.rand(40, 2, 6, 7), torch.rand(40, 4, 6, 7)
+    model = torch.nn.Conv2d(2, 4, 1)
+    predictor = pf.ConformalPredictor(model, physics, lam=0.1).calibrate(x, y)
+    predictor.save(tmp_path / "calibration")
+    loaded = pf.ConformalPredictor.load(tmp_path / "calibration", model)
+    assert list(loaded.physics.formulas) == ["v", "u"]
+    assert torch.equal(loaded.predict(x).upper, predictor.predict(x).upper)

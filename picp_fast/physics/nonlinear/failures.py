@@ -3,10 +3,19 @@
 import torch
 from torch import Tensor
 
+from picp_fast.ops import dispatch
 from picp_fast.physics.nonlinear.operator import per_sample
 
 _PLAUSIBLE = 4  # times the largest value of the prediction and of its start
 _SOLVED, _NEARER = 0.02, 0.5  # shares of the first distance to a steady solution
+
+
+def refuse_export() -> None:
+    if dispatch.exporting():
+        raise RuntimeError(
+            "this equation's error estimate chooses its steps by each sample's values, so it cannot be "
+            'exported: use a method that reads only the residual, such as "picp"'
+        )
 
 
 def of_march(snapshots: Tensor, prediction: Tensor, initial: Tensor) -> Tensor:

@@ -64,3 +64,36 @@ def test_more_cycles_bring_in_advection_and_fields_stay_apart():
     assert relative_error(alone, together[1:2]) < 1e-4
     with pytest.raises(ValueError, match="cycles must be"):
         physics.estimate_error(x, y, 0)
+
+
+@pytest.mark.parametrize(
+    "boundary", [pf.Periodic(), pf.Dirichlet(0.1), pf.Neumann(0.02), pf.Robin(0.3, 0.2)], ids=repr
+)
+def test_burgers_further_estimate_solves_the_same_equation(boundary):
+    """With short steps, the marched solution leaves only the residual's own error of second order."""
+    physics = pf.Burgers(pf.Channel(1), 0.01, forcing=0.3, boundary=boundary)
+    angles = 2 * torch.pi * (torch.arange(64) + 0.5) / 64
+    x = torch.stack([0.3 * angles.sin(), 0.1 + 0.03 * angles.cos()])[None]
+    (solution,) = physics.further_estimates(x, torch.zeros(1, 30, 64))
+    inner = (
+        slice(1, -1) if isinstance(boundary, pf.Dirichlet) else slice(None)
+    )  # its cell has an error of O(1)
+    assert physics(x, solution)[:, 20:, inner].abs().max() < 0.03
+    assert physics.further_estimates(x[..., :3], x[..., :3]) == []
+
+
+@pytest.mark.parametrize("resolution", [33, 64])
+def test_vorticitys_further_estimate_finds_the_error_of_long_waves(resolution):
+    physics, (x, y) = (
+        SCENARIOS["vorticity"].physics,
+        SCENARIOS["vorticity"].generate(3, resolution=resolution),
+    )
+    u = 0.7 * y
+    x[1] *= 20  # which needs shorter steps
+    x[2, 0, 0, 0] = torch.nan
+    (together,) = physics.further_estimates(x, u)
+    assert relative_error(together[0], 0.3 * y[0]) < 0.03
+    assert relative_error(physics.further_estimates(x[:1], u[:1])[0], together[:1]) < 1e-5
+    assert together.isfinite().all()
+    (fast,) = physics.further_estimates(x[1:2], 0 * u[1:2])
+    assert x[1].norm() / 2 < fast[0, 0].norm() < x[1].norm()
