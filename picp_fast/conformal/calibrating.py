@@ -16,7 +16,7 @@ from picp_fast._utils.watch import reachable
 from picp_fast.conformal import leakage
 from picp_fast.conformal.binding import Binding, Parts, described
 from picp_fast.conformal.calibration import Calibration, scores_of
-from picp_fast.conformal.correction import fit_beta, fit_filter
+from picp_fast.conformal.correction import fit_beta
 from picp_fast.conformal.engine.batch import Batch
 from picp_fast.conformal.engine.quantile import Pool
 from picp_fast.conformal.engine.ranks import Rational
@@ -25,6 +25,7 @@ from picp_fast.conformal.engine.samples import Indexed, Samples
 from picp_fast.conformal.engine.scores import Scores
 from picp_fast.conformal.engine.store import Columns
 from picp_fast.conformal.evidence import Evidence
+from picp_fast.conformal.filter_fitting import fit_filter
 from picp_fast.conformal.guarantees import Pooling
 from picp_fast.conformal.observer import Observer
 from picp_fast.conformal.tuning import Tuning
@@ -87,7 +88,7 @@ class Calibrating:
         if observer.sources.physics is not None and (
             self.parts["correct"] or getattr(method, "filters", False)
         ):
-            observer.sources = replace(observer.sources, filter=fit_filter(tuning))
+            observer.sources = replace(observer.sources, filter=fit_filter(tuning, self.parts["correct"]))
         if self.parts["correct"]:
             observer.sources = replace(observer.sources, beta=fit_beta(tuning))
         self._scale = method.fit(tuning)

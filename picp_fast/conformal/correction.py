@@ -1,20 +1,14 @@
-"""Fits the error estimate, and the centre of a band, to the tuning samples."""
+"""Fits the centre of a band to the tuning samples."""
 
 import torch
 from torch import Tensor
 
 from picp_fast.conformal.engine.arithmetic import grid_sum
 from picp_fast.conformal.evidence import Evidence
-from picp_fast.conformal.scales import Scale
 from picp_fast.conformal.tuning import Tuning
 from picp_fast.ops.dispatch import widened
 
 _LEAST_EXPLAINED = 0.1  # of the squared error
-
-
-def fit_filter(tuning: Tuning) -> Scale | None:
-    """None leaves the raw estimate as it is."""
-    return None
 
 
 def fit_beta(tuning: Tuning) -> tuple[float, ...] | None:

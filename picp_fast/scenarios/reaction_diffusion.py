@@ -9,17 +9,17 @@ from picp_fast.physics import Channel, Equation, Neumann
 from picp_fast.scenarios.random_fields import smooth
 from picp_fast.scenarios.scenario import Array, Fields, Randoms, Scenario, stacked
 
-_DIFFUSIVITIES, _SIDE, _TIME_STEP, _SNAPSHOTS = (1e-3, 5e-3), 2.0, 0.5, 4
+_DIFFUSIVITIES, _SIDE, _TIME_STEP, _SNAPSHOTS = (1e-3, 5e-3), 2.0, 0.25, 4
 
 
 def _draw(randoms: Randoms, resolution: int) -> Fields:
     x = stacked([_inputs(random, 2 * resolution) for random in randoms])
-    y = roll_out(x[:, :2], x[:, 2], substeps=8)
+    y = roll_out(x[:, :2], x[:, 2], substeps=4)
     return torch.nn.functional.avg_pool2d(x, 2), torch.nn.functional.avg_pool2d(y, 2)
 
 
 def _inputs(random: np.random.Generator, cells: int) -> list[Array | float]:
-    u, v = (size * smooth(random, 2 * cells + 1, [0.08, 0.08])[1::2, 1::2] for size in (0.5, 0.2))
+    u, v = (size * smooth(random, 2 * cells + 1, [0.1, 0.1])[1::2, 1::2] for size in (0.5, 0.2))
     return [u, v, random.uniform(-0.1, 0.1)]
 
 

@@ -1,4 +1,4 @@
-"""Waves in shallow water on a torus, from a random surface at rest, solved on a grid twice as fine."""
+"""Waves in shallow water on a torus, from a random surface and current, solved on a grid twice as fine."""
 
 import math
 
@@ -6,28 +6,31 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from picp_fast.physics import Channel, Equation
+from picp_fast.physics import Equation
 from picp_fast.scenarios.random_fields import periodic
 from picp_fast.scenarios.scenario import Fields, Randoms, Scenario, stacked
 
-_GRAVITY, _VISCOSITY, _TIME_STEP, _SNAPSHOTS = 1.0, 2e-3, 0.1, 4
+_GRAVITY, _VISCOSITY, _TIME_STEP, _SNAPSHOTS = 1.0, 5e-3, 0.1, 4
+_NAMES = "depth", "velocity along x", "velocity along y"
 
 
 def _draw(randoms: Randoms, resolution: int) -> Fields:
-    depth = stacked([[np.exp(0.1 * periodic(random, 2 * resolution, 2, 0.1))] for random in randoms])
+    x = stacked(
+        [[mean + 0.1 * periodic(random, 2 * resolution, 2, 0.15) for mean in (1, 0, 0)] for random in randoms]
+    )
     # At a speed of 1.5, the fastest wave turns by 2.7 in a step. Viscosity sets the bound on finer grids.
-    substeps = math.ceil(max(resolution / 4, resolution**2 / 300, 2))
-    y = torch.cat([roll_out(part, substeps) for part in depth.split(8)])  # so few stay in cache
-    return depth[..., ::2, ::2].contiguous(), y[..., ::2, ::2].contiguous()
+    substeps = math.ceil(max(resolution / 4, resolution**2 / 130, 2))
+    y = torch.cat([roll_out(part, substeps) for part in x.split(8)])  # so few stay in cache
+    return x[..., ::2, ::2].contiguous(), y[..., ::2, ::2].contiguous()
 
 
-def roll_out(depth: Tensor, substeps: int) -> Tensor:
+def roll_out(initial: Tensor, substeps: int) -> Tensor:
     """Pseudo-spectral with the 2/3 rule, in the vector-invariant form, by Runge-Kutta 4."""
-    points, dt = depth.shape[-1], _TIME_STEP / substeps
+    points, dt = initial.shape[-1], _TIME_STEP / substeps
     numbers = np.fft.fftfreq(points, 1 / points)[:, None]
     factor, waves = 2j * np.pi * numbers * (3 * abs(numbers) < points), np.fft.fft(np.eye(points), axis=0)
     slope, viscous = (
-        torch.tensor(np.fft.ifft(f * waves, axis=0).real, dtype=depth.dtype)
+        torch.tensor(np.fft.ifft(f * waves, axis=0).real, dtype=initial.dtype)
         for f in (factor, _VISCOSITY * factor**2)
     )
 
@@ -41,7 +44,7 @@ def roll_out(depth: Tensor, substeps: int) -> Tensor:
         change[2].addcmul_(vorticity, u, value=-1).sub_(head @ slope.T)
         return change
 
-    state, snapshots = torch.stack([depth[:, 0], 0 * depth[:, 0], 0 * depth[:, 0]]), list[Tensor]()
+    state, snapshots = initial.transpose(0, 1).contiguous(), list[Tensor]()
     for _ in range(_SNAPSHOTS):
         for _ in range(substeps):
             a = rate(state)
@@ -64,15 +67,13 @@ SHALLOW_WATER = Scenario(
         {"g": _GRAVITY, "nu": _VISCOSITY},
         time_step=_TIME_STEP,
         layout="node-open",
-        initial=(Channel(0), 0.0, 0.0),
+        order=4,
     ),
     dimensions=2,
     resolution=32,
-    input_names=("initial depth",),
+    input_names=tuple(f"initial {name}" for name in _NAMES),
     output_names=tuple(
-        f"{name}, t = {_TIME_STEP * (1 + step):.1f}"
-        for step in range(_SNAPSHOTS)
-        for name in ("depth", "velocity along x", "velocity along y")
+        f"{name}, t = {_TIME_STEP * (1 + step):.1f}" for step in range(_SNAPSHOTS) for name in _NAMES
     ),
     log_inputs=(),
     draw=_draw,
