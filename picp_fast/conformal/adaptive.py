@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,8 +11,8 @@ from torch import Tensor
 from picp_fast.conformal.band import Band, Outline
 from picp_fast.conformal.calibration import outline_of
 from picp_fast.conformal.engine.batch import as_batch
-from picp_fast.conformal.engine.quantile import Pool
 from picp_fast.conformal.engine.ranks import Rational
+from picp_fast.conformal.engine.scores import Scores
 from picp_fast.conformal.engine.store import Columns
 from picp_fast.conformal.evidence import Evidence, checked_truth
 from picp_fast.conformal.guarantees import Pooling
@@ -39,7 +38,7 @@ class AdaptivePredictor(ConformalPredictor):
     _window: Columns  # the pooled scores of the latest samples, in a ring
     _oldest: int
     _has_gaps: bool
-    _levels: Tensor  # for each channel, or one for all
+    _working: Tensor  # for each channel, or one for all
     _q: Tensor | None  # at those levels, once it has been needed
 
     def __init__(self, model: Model | None, *arguments: Any, rate: float = 0.02, **options: Any) -> None:
@@ -58,7 +57,7 @@ class AdaptivePredictor(ConformalPredictor):
     @property
     def working_alpha(self) -> Tensor:
         """For each channel, the level at which the next q is taken."""
-        return self._levels.expand(self.calibration.shape[0]).clone()
+        return self._working.expand(self.calibration.q.shape[1]).clone()
 
     def update(self, band: Band, y: Tensor, *, mask: Tensor | None = None) -> None:
         """Learn from the truth of a `band` that `predict` gave. Others may have been given since."""
@@ -66,10 +65,10 @@ class AdaptivePredictor(ConformalPredictor):
             raise TypeError(
                 "update needs a band as this predictor's `predict` returned it, and then its truth"
             )
-        truth, mask = checked_truth(as_batch((band.prediction, y), mask), band.prediction)
+        truth, mask, _ = checked_truth(as_batch((band.prediction, y), mask), band.prediction)
         missed = Pooling(self.guarantee).pool((~band.covers(truth)).float(), mask)["scores"].cpu()
         misses = missed.nansum(2, dtype=torch.float64) / (missed == missed).sum(2)
-        misses = misses.amax(1, keepdim=True) if len(self._levels) == 1 else misses
+        misses = misses.amax(1, keepdim=True) if len(self._working) == 1 else misses
         size = len(self._window["scores"])
         places = (self._oldest + torch.arange(len(truth), device=truth.device)[-size:]) % size
         for name, new in self._pooling.pool(band.outline.scores(truth), mask).items():
@@ -79,25 +78,28 @@ class AdaptivePredictor(ConformalPredictor):
             window = window.clone() if window.is_inference() else window  # which could not be changed
             self._window[name] = window.index_copy_(0, places, new[-size:].to(window))
         self._oldest, self._has_gaps = (self._oldest + len(truth)) % size, self._has_gaps or mask is not None
-        self._levels, self._q = self._levels + self.rate * (float(self._alphas[0]) - misses).sum(0), None
+        self._working, self._q = self._working + self.rate * (float(self._alphas[0]) - misses).sum(0), None
 
     def _find_q(
-        self, pooling: Pooling, pools: Sequence[Pool], tuning: Tensor | None, state: dict[str, Any]
+        self, pooling: Pooling, scores: Scores, tuning: Tensor | None, state: dict[str, Any]
     ) -> Tensor:
+        pools = scores.pools(pooling.names)
         levels = torch.full(
             (1 if pooling.is_joint else pools[0].shape[0],), float(self._alphas[0]), dtype=torch.float64
         )
         window = {name: pool.whole() for name, pool in zip(pooling.names, pools, strict=True)}
         state |= {"window": window, "levels": levels, "rate": levels.new_tensor(self.rate)}
-        return super()._find_q(pooling, pools, tuning, state)
+        return pooling.quantile(pools, self._alphas)
 
-    def _band(self, evidence: Evidence, level: int) -> Band:
+    def _band(self, evidence: Evidence, alpha: Rational) -> Band:
+        if alpha != self._alphas[0]:
+            raise ValueError(f"an adaptive predictor follows alpha={self.alphas[0]:g}, and no other")
         outline = outline_of(evidence, self.calibration.scale, self.calibration.between_quantiles)
         outline = outline._replace(scale=outline.scale.clone())  # it may be the user's own σ
         if self._q is None:
-            count = len(self._levels)
+            count = len(self._working)
             channels = [slice(None)] if count == 1 else [slice(c, c + 1) for c in range(count)]
-            self._q = torch.cat([*map(self._quantile, channels, self._levels.tolist())], 1)
+            self._q = torch.cat([*map(self._quantile, channels, self._working.tolist())], 1)
         return _Issued(**vars(outline.band(self._q)), outline=outline)
 
     def _quantile(self, channels: slice, level: float) -> Tensor:
@@ -111,11 +113,11 @@ class AdaptivePredictor(ConformalPredictor):
 
     def _state(self) -> dict[str, Any]:
         window = {name: values.roll(-self._oldest, 0) for name, values in self._window.items()}
-        return {"window": window, "levels": self._levels, "rate": self._levels.new_tensor(self.rate)}
+        return {"window": window, "levels": self._working, "rate": self._working.new_tensor(self.rate)}
 
     def _restore(self, state: dict[str, Any]) -> None:
-        super()._restore(state)
+        super()._restore({})
         # Before version 3, files held the scores as they were before pooling.
         self._window = state.get("window") or self._pooling.pool(state["scores"], state.get("mask"))
         self._oldest, self._has_gaps = 0, any(values.isnan().any() for values in self._window.values())
-        self._levels, self.rate, self._q = state["levels"], state["rate"].item(), None
+        self._working, self.rate, self._q = state["levels"], state["rate"].item(), None

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from picp_fast._utils.hashes import weights_hash
+from picp_fast._utils.inputs import as_tensor
 from picp_fast._utils.watch import Watch, reachable
 from picp_fast.conformal.calibration import Calibration, outline_of
 from picp_fast.conformal.evidence import Evidence
@@ -19,16 +20,19 @@ from picp_fast.conformal.probe import Behaviours, Probe
 from picp_fast.conformal.storage import describe, holds_code
 
 Parts = Mapping[str, Any]
-"""A predictor's "model", "physics", "method", "guarantee" and "correct", and perhaps its "ratio"."""
+"""A predictor's "model", "physics", "method", and the other options that a file holds or checks."""
 
 
 def observer_of(parts: Parts, calibration: Calibration | None = None) -> Observer:
     model, method = unwrapped(parts["model"]), parts["method"]
     sources = sources_for(method, model, parts["physics"], parts["correct"])
+    sources = replace(sources, quantity=parts["quantity"], side=parts["side"])
+    weight = next(iter(model.parameters()), None) if isinstance(model, nn.Module) else None
+    device, dtype = (None, None) if weight is None else (weight.device, weight.real.dtype)
     has_quantiles = (
         getattr(method, "between_quantiles", False) or getattr(model, "quantiles", None) is not None
     )
-    observer = Observer(model, modules_of(model), sources, has_quantiles, device_of(model))
+    observer = Observer(model, modules_of(model), sources, has_quantiles, device, dtype)
     if calibration is not None:
         observer.sources, observer.shape = (
             replace(sources, filter=calibration.filter, beta=calibration.beta),
@@ -56,7 +60,7 @@ class Binding:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_checked": None}
 
-    def bind(self, parts: Parts, sample: tuple[Tensor, Tensor, dict[str, Tensor]] | None) -> None:
+    def bind(self, parts: Parts, sample: tuple[Any, Tensor, dict[str, Tensor]] | None) -> None:
         """To the parts as they are now. `sample` is an x, its prediction, and any results known for them."""
         observer = observer_of(parts, self.calibration)
         with inference(observer.model, observer.modules):
@@ -95,9 +99,8 @@ class Binding:
 
     def _difference(self, parts: Parts, observer: Observer) -> str | None:
         expected, model = self.calibration.weights, parts["model"]
-        hashes = (
-            weights_hash(model, dtype) for dtype in (None, torch.float32)
-        )  # `.double()` changes nothing
+        # `.double()` changes nothing.
+        hashes = (weights_hash(model, dtype) for dtype in (None, torch.float32))
         if expected is not None and not any(found in (None, expected) for found in hashes):
             return "other weights"
         now = described(parts)
@@ -116,14 +119,26 @@ class Binding:
             return torch.cat([evidence.residual, *([evidence.raw_estimate] if has_own_estimate else [])], 1)
 
         def method(x: Tensor, u: Tensor) -> Tensor:
-            outline = outline_of(Evidence(x, range(1), sources, u), calibration.scale, False)
-            return torch.cat([outline.scale.expand_as(u), outline.center - u], 1)
+            outline = outline_of(
+                observer.evidence(x, torch.cat([u] * (1 + 2 * observer.has_quantiles), 1)),
+                calibration.scale,
+                False,
+            )
+            return torch.cat(
+                [outline.scale.expand_as(outline.center), outline.center - outline.prediction], 1
+            )
+
+        def quantity(x: Tensor, u: Tensor) -> Tensor:
+            return parts["quantity"](x, u).view(1, -1)
+
+        def groups(x: Tensor, u: Tensor) -> Tensor:
+            return parts["groups"](x)[:, None]
 
         def ratio(x: Tensor, u: Tensor) -> Tensor:
             return parts["ratio"](x)[:, None]
 
-        behaviours = {} if (model := observer.model) is None else {"model": lambda x, u: model(x)}
-        others = physics, method, ratio
+        behaviours = {} if (model := observer.model) is None else {"model": lambda x, u: as_tensor(model(x))}
+        others = physics, quantity, method, groups, ratio
         return behaviours | {
             run.__name__: run for run in others if holds_code(self.descriptions.get(run.__name__))
         }

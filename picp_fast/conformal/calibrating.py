@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -12,13 +12,13 @@ from torch import Tensor
 from picp_fast._utils import provenance
 from picp_fast._utils.files import PathLike
 from picp_fast._utils.hashes import weights_hash
+from picp_fast._utils.inputs import mapped
 from picp_fast._utils.watch import reachable
 from picp_fast.conformal import leakage
 from picp_fast.conformal.binding import Binding, Parts, described
 from picp_fast.conformal.calibration import Calibration, scores_of
 from picp_fast.conformal.correction import fit_beta
-from picp_fast.conformal.engine.batch import Batch
-from picp_fast.conformal.engine.quantile import Pool
+from picp_fast.conformal.engine.batch import Batch, Inputs
 from picp_fast.conformal.engine.ranks import Rational
 from picp_fast.conformal.engine.run import Run
 from picp_fast.conformal.engine.samples import Indexed, Samples
@@ -27,11 +27,12 @@ from picp_fast.conformal.engine.store import Columns
 from picp_fast.conformal.evidence import Evidence
 from picp_fast.conformal.filter_fitting import fit_filter
 from picp_fast.conformal.guarantees import Pooling
+from picp_fast.conformal.levels import labels_of
 from picp_fast.conformal.observer import Observer
 from picp_fast.conformal.tuning import Tuning
 
-FindQ = Callable[[Pooling, Sequence[Pool], Tensor | None], Tensor]
-"""(pooling, its pools, the tuning scores for a guarantee with its own `quantile`) -> q."""
+FindQ = Callable[[Pooling, Scores, Tensor | None], Tensor]
+"""(pooling, the scores, the tuning scores for a guarantee with its own `quantile`) -> q."""
 
 
 @dataclass
@@ -47,7 +48,8 @@ class Calibrating:
     _sizes: tuple[float, ...] | None = None
     _tuning_scores: Tensor | None = None
     _tuning_hashes: np.ndarray | None = None
-    _sample: tuple[Tensor, Tensor, dict[str, Tensor]] | None = None  # the first, for the probe
+    _sample: tuple[Inputs, Tensor, dict[str, Tensor]] | None = None  # the first, for the probe
+    _latest: tuple[Tensor | None, Pooling] | None = None  # prescribed points, and their pooling
     _hashed: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
 
     def split(
@@ -59,7 +61,7 @@ class Calibrating:
             described(self.parts),
             weights_hash(self.parts["model"]),
         )
-        settings = {name: self._descriptions[name] for name in ("physics", "method", "guarantee", "correct")}
+        settings = dict(self._descriptions)
         settings |= {"kind of predictor": kind, "alpha": [*map(str, self.alphas)], "model": self._weights}
         run.group.require_same(settings)
         apart, self._is_tuning_given = None if tuning is None else run.indexed(tuning), tuning is not None
@@ -79,25 +81,21 @@ class Calibrating:
 
     def tune(self, samples: Indexed | None) -> None:
         """Fits all of the band but q: the centre, the scale, and the channels' sizes for a joint promise."""
-        method, observer = self.parts["method"], self.observer
+        method, observer, sources = self.parts["method"], self.observer, self.observer.sources
         if samples is None:
             self._scale = method.fit(None)
             return
         check = (lambda batch: None) if self._is_tuning_given else self._refuse_trained_on
         tuning = Tuning(self.run, observer, samples, self.alphas[0], self.parts["guarantee"], check)
-        if observer.sources.physics is not None and (
-            self.parts["correct"] or getattr(method, "filters", False)
-        ):
-            observer.sources = replace(observer.sources, filter=fit_filter(tuning, self.parts["correct"]))
+        if sources.physics is not None and (self.parts["correct"] or getattr(method, "filters", False)):
+            observer.sources = replace(sources, quantity=None)  # the filter is the whole solution's
+            observer.sources = replace(sources, filter=fit_filter(tuning, self.parts["correct"]))
         if self.parts["correct"]:
             observer.sources = replace(observer.sources, beta=fit_beta(tuning))
         self._scale = method.fit(tuning)
         self._tuning_hashes, pooling = tuning.hashes, Pooling(tuning.guarantee)
-        assert observer.shape is not None
-        if pooling.is_custom or (pooling.is_joint and observer.shape[0] > 1):
-            scores = tuning.gather(lambda evidence: pooling.pool(self._scores(evidence), evidence.mask))[
-                "scores"
-            ]
+        if pooling.is_custom or (pooling.is_joint and tuning.shape[0] > 1):
+            scores = tuning.gather(partial(self._pooled, pooling))["scores"]
             if pooling.is_custom:
                 self._tuning_scores = scores.nan_to_num(0, torch.inf, -torch.inf)
             else:
@@ -105,26 +103,28 @@ class Calibrating:
                 self._sizes = tuning.agreed(tuple(sizes.where((sizes > 0) & sizes.isfinite(), 1.0).tolist()))
         tuning.close()
 
-    def score(self, samples: Samples, weigh: Callable[[Batch], Tensor | None]) -> Scores:
+    def score(self, samples: Samples, weigh: Callable[[Inputs, Sequence[int]], Tensor] | None) -> Scores:
         """Runs the model on the calibration samples, and stores the scores that the guarantee pools."""
-        observer = self.observer
+        observer, groups = self.observer, self.parts["groups"]
 
         def pooled(batch: Batch) -> Columns:
             def work(evidence: Evidence) -> Columns:
                 if self._sample is None:
-                    outputs = [
-                        t[:1] for t in (evidence.low, evidence.prediction, evidence.high) if t is not None
-                    ]
-                    known = {"model": torch.cat(outputs, 1)} if batch.prediction is None else {}
-                    self._sample = evidence.x[:1].detach().clone(), evidence.prediction[:1].clone(), known
-                return self.pooling.pool(self._scores(evidence), evidence.mask)
+                    self._keep_sample(batch, evidence.field)
+                return self._pooled(self._pooling(observer.prescribed), evidence)
 
             return observer.observe(batch, work)
 
         store, batches = self.run.fill("scores", samples, pooled)
         scores = Scores(store, self.run.group)
         for batch in batches:
-            scores.note(batch.ids, batch.mask is not None, weigh(batch))
+            observer.check_shape(batch.y.shape[1:], batch.indices)  # a checkpoint may have spared the model
+            has_gaps = batch.mask is not None or (
+                batch.point_weights is not None and not batch.point_weights.all()
+            )
+            weights = weigh and weigh(observer.placed(batch.x), batch.indices)
+            labels = None if groups is None else labels_of(groups, observer.placed(batch.x), len(batch.y))
+            scores.note(batch.ids, has_gaps and observer.sources.quantity is None, weights, labels)
             self._refuse_trained_on(batch)
             if not self.allow_identical and leakage.can_be_told_apart(batch):
                 self._hashed.append((batch.ids, leakage.hashes_of(batch)))
@@ -133,10 +133,9 @@ class Calibrating:
 
     def finish(self, scores: Scores, find_q: FindQ, channel_names: provenance.ChannelNames | None) -> Binding:
         observer, group, tuning = self.observer, self.run.group, self._tuning_hashes
-        pools, count = scores.pools(self.pooling.names)
-        q = find_q(self.pooling, pools, self._tuning_scores)
+        pooling, varies = self._pooling(observer.prescribed), None in observer.shape
+        q = find_q(pooling.on_any_grid() if varies else pooling, scores, self._tuning_scores)
         leakage.refuse_repeats(self._hashed, tuning, group)
-        assert observer.shape is not None
         is_estimate_used = observer.sources.beta is not None or getattr(self._scale, "uses_estimate", True)
         calibration = Calibration(
             scale=self._scale,
@@ -144,27 +143,41 @@ class Calibrating:
             between_quantiles=self._between_quantiles,
             q=q,
             shape=observer.shape,
-            prescribed=observer.prescribed,
-            fields=count,
+            prescribed=None if varies else observer.prescribed,
+            fields=scores.count,
             tuning_fields=0 if tuning is None else len(tuning),
             weights=self._weights,
             filter=observer.sources.filter if is_estimate_used else None,
             sizes=self._sizes,
+            groups=tuple(scores.labels),
+            points=observer.points if varies else None,
             channel_names=channel_names,
             tuning_hashes=None if tuning is None else torch.from_numpy(np.sort(tuning)),
         )
         binding, sample = Binding(calibration, self._descriptions), self._sample
         if not all(group.gather(sample is not None)):  # a process without samples borrows one
-            sample = group.first(sample and (sample[0].cpu(), sample[1].cpu(), {}))
-            sample = sample and (sample[0].to(scores.device), sample[1].to(scores.device), {})
+            sample = mapped(group.first(mapped(sample, Tensor.cpu)), lambda values: values.to(scores.device))
         binding.bind(self.parts, sample)
         group.wait()  # no checkpoint is removed until all have finished
         return binding
 
-    @cached_property
-    def pooling(self) -> Pooling:
-        """Once a batch has shown the prescribed points."""
-        return Pooling(self.parts["guarantee"], self.observer.prescribed, self._sizes)
+    def _pooling(self, prescribed: Tensor | None) -> Pooling:
+        if self._latest is None or self._latest[0] is not prescribed:
+            self._latest = prescribed, Pooling(self.parts["guarantee"], prescribed, self._sizes)
+        return self._latest[1]
+
+    def _pooled(self, pooling: Pooling, evidence: Evidence) -> Columns:
+        scores = scores_of(evidence, self._scale, self._between_quantiles)
+        return pooling.pool(scores, evidence.mask, evidence.weights)
+
+    def _keep_sample(self, batch: Batch, evidence: Evidence) -> None:
+        x = mapped(self.observer.placed(batch.rows(0, 1).x), lambda values: values.detach().clone())
+        outputs = [t[:1] for t in (evidence.low, evidence.prediction, evidence.high) if t is not None]
+        self._sample = (
+            x,
+            evidence.prediction[:1].clone(),
+            {"model": torch.cat(outputs, 1)} if batch.prediction is None else {},
+        )
 
     @property
     def _between_quantiles(self) -> bool:
@@ -176,6 +189,3 @@ class Calibrating:
 
     def _refuse_trained_on(self, batch: Batch) -> None:
         leakage.refuse_trained_on(batch, self._records)
-
-    def _scores(self, evidence: Evidence) -> Tensor:
-        return scores_of(evidence, self._scale, self._between_quantiles)

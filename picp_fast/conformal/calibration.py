@@ -6,32 +6,40 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from picp_fast._utils.checks import refuse_samples
+from picp_fast._utils.checks import is_recorded, refuse_samples
 from picp_fast._utils.provenance import ChannelNames
 from picp_fast.conformal.band import Outline
 from picp_fast.conformal.engine.ranks import Rational
 from picp_fast.conformal.evidence import Evidence
+from picp_fast.conformal.observer import Shape
 from picp_fast.conformal.scales import Scale
 from picp_fast.physics import storable
+
+_MOST_NUMBERS = 4  # that a summary lists one by one
 
 
 def outline_of(evidence: Evidence, scale: Scale, between_quantiles: bool) -> Outline:
     values = scale(evidence)
-    if not getattr(scale, "has_floor", False) and values.numel() and not values.min() > 0:
+    if (
+        not (getattr(scale, "has_floor", False) or is_recorded(values))
+        and values.numel()
+        and not values.min() > 0
+    ):
         problem = "has a scale that is NaN or not positive"
         refuse_samples(~(values > 0).expand_as(evidence.prediction), evidence.indices, problem)
     low = high = evidence.center
     if between_quantiles:
         assert evidence.low is not None and evidence.high is not None  # noqa: PT018
         low, high = evidence.corrected(evidence.low), evidence.corrected(evidence.high)
-    return Outline(evidence.prediction, evidence.center, low, high, values)
+    return Outline(evidence.prediction, evidence.center, low, high, values, evidence.sources.side)
 
 
 def scores_of(evidence: Evidence, scale: Scale, between_quantiles: bool) -> Tensor:
     """At each point, the least q whose band would cover the truth."""
     assert evidence.truth is not None
-    scores = None
-    if evidence.sources.beta is None and not between_quantiles and hasattr(scale, "fused_scores"):
+    scores, sources = None, evidence.sources
+    is_plain = sources.beta is None and sources.quantity is None and sources.side == "both"
+    if is_plain and not between_quantiles and hasattr(scale, "fused_scores"):
         scores = scale.fused_scores(evidence, evidence.truth)
     if scores is None:
         scores = outline_of(evidence, scale, between_quantiles).scores(evidence.truth)
@@ -48,14 +56,16 @@ class Calibration:
     scale: Scale
     beta: tuple[float, ...] | None  # for each channel, or None if the centre is the prediction
     between_quantiles: bool  # as in CQR
-    q: Tensor  # (levels, channels), or (levels, channels, *grid)
-    shape: tuple[int, ...]  # of one sample: (channels, *grid)
+    q: Tensor  # (levels, channels) or (levels, channels, *grid); with groups, (levels, groups, channels, ...)
+    shape: Shape  # of one sample's y
     prescribed: Tensor | None  # (*grid), where a boundary condition gives the value
     fields: int  # the number of samples that the quantile saw
     tuning_fields: int
     weights: str | None  # a hash of the model's
     filter: Scale | None = field(default=None, repr=False)  # which gives the estimate
     sizes: tuple[float, ...] | None = None  # of each channel's scores, for a joint promise
+    groups: tuple[int, ...] = ()  # that had samples, rising
+    points: tuple[int, int] | None = None  # the fewest and the most that a sample had, if they differed
     channel_names: ChannelNames | None = None
     tuning_hashes: Tensor | None = field(default=None, repr=False)
 
@@ -69,9 +79,11 @@ class Calibration:
     ) -> str:
         name = getattr(method, "name", type(method).__name__)
         promise = getattr(guarantee, "name", type(guarantee).__name__.lower())
+        shape = f"shape {self.shape}" if self.points is None else "{} to {} points".format(*self.points)
+        groups = f" in {len(self.groups)} groups" if self.groups else ""
         lines = [
             f"Method {name}, guarantee {promise}, α = {_numbers(alphas)}.",
-            f"Calibrated on {self.fields} samples of shape {self.shape}, "
+            f"Calibrated on {self.fields} samples of {shape}{groups}, "
             f"and tuned on {self.tuning_fields} others.",
         ]
         if isinstance(terms := getattr(self.scale, "weights", None), dict):
@@ -89,4 +101,6 @@ class Calibration:
 
 def _numbers(values: Sequence[float | Rational]) -> str:
     texts = [f"{float(value):.3g}" for value in values]
+    if len(texts) > _MOST_NUMBERS and len(set(texts)) > 1:
+        return f"({float(min(values)):.3g} to {float(max(values)):.3g})"
     return texts[0] if len(set(texts)) == 1 else f"({', '.join(texts)})"

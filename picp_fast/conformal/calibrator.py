@@ -14,7 +14,8 @@ from torch.nn.utils.rnn import pad_sequence
 from picp_fast._utils.checks import refuse_samples
 from picp_fast._utils.files import PathLike
 from picp_fast._utils.group import Group
-from picp_fast.conformal.engine.masks import checked_mask, filled, refuse_empty_masks
+from picp_fast._utils.masks import checked_mask
+from picp_fast.conformal.engine.masks import filled, refuse_empty_masks
 from picp_fast.conformal.engine.ranks import exact_alphas, has_levels
 from picp_fast.conformal.engine.samples import STREAM_IDS
 from picp_fast.conformal.engine.scores import Scores, one_grid
@@ -132,7 +133,7 @@ class Calibrator:
                 raise self._failure
             name = getattr(self.guarantee, "name", type(self.guarantee).__name__)
             group.require_same({"alpha": self._alphas, "guarantee": name, "weight": weight})
-            pools, _ = self._scores.pools(self._pooling.names)
+            pools = self._scores.pools(self._pooling.names)
             dtypes, indexed, weighted = zip(*set().union(*group.gather(self._kinds)), strict=True)
             if len(set(indexed)) > 1:
                 raise ValueError("some samples have an index and others have none: expected all or none")

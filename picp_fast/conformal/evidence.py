@@ -11,10 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from picp_fast._utils.checks import refuse_non_finite, refuse_samples
+from picp_fast._utils.checks import is_recorded, refuse_non_finite, refuse_samples
+from picp_fast._utils.inputs import as_tensor
+from picp_fast._utils.masks import checked_mask
 from picp_fast.conformal.engine.arithmetic import absolute, grid_mean, output_like, per_channel
-from picp_fast.conformal.engine.batch import Batch
-from picp_fast.conformal.engine.masks import checked_mask, filled, refuse_empty_masks
+from picp_fast.conformal.engine.batch import Batch, Inputs
+from picp_fast.conformal.engine.masks import filled, refuse_empty_masks
+from picp_fast.ops.dispatch import shape_of
 from picp_fast.physics import Physics
 
 Sigma = Callable[[Tensor, Tensor], Tensor]
@@ -34,6 +37,8 @@ class Sources:
     sigma: Sigma | None = None
     solve: Solve | None = None
     cycles: int | None = None
+    quantity: Callable[[Inputs, Tensor], Tensor] | None = None
+    side: str = "both"
     filter: Callable[["Evidence"], Tensor] | None = None  # which makes ê of the raw estimate and the rest
     beta: tuple[float, ...] | None = None  # the centre is prediction + β ê
 
@@ -59,7 +64,7 @@ class Evidence:
     so a scale cannot use them.
     """
 
-    x: Tensor
+    x: Inputs
     indices: Sequence[int]  # the samples' places in the user's data
     sources: Sources
     prediction: Tensor
@@ -68,7 +73,13 @@ class Evidence:
     high: Tensor | None = None
     truth: Tensor | None = None  # equal to the prediction outside the mask
     mask: Tensor | None = None
+    weights: Tensor | None = None  # of the points, such as their areas
     ids: np.ndarray | None = None  # of samples with a truth, among those of all processes
+
+    @property
+    def field(self) -> "Evidence":
+        """That of the whole solution, if this is about quantities that are derived from it."""
+        return self
 
     @property
     def has_sigma(self) -> bool:
@@ -120,10 +131,11 @@ class Evidence:
         elif (sigma := self.spread) is None:
             raise ValueError("σ needs a model that is a pf.Ensemble or a pf.MCDropout, or a `sigma`")
         sigma = self._shaped(sigma, "sigma")
-        if not sigma.numel():
-            return sigma
         least = torch.finfo(sigma.dtype).tiny ** 0.5  # so that scores stay finite where a whole σ is zero
-        floors, lowest = (_SIGMA_FLOOR * grid_mean(sigma)).clamp_min_(least), float(sigma.min())
+        floors = (_SIGMA_FLOOR * grid_mean(sigma)).clamp_min_(least)
+        if is_recorded(sigma) or not sigma.numel():
+            return torch.maximum(sigma, floors)
+        lowest = float(sigma.min())
         if float(floors.max()) <= lowest < math.inf:  # a NaN or an infinity fails it
             return sigma
         refuse_non_finite(sigma, self.indices, "σ")
@@ -160,8 +172,9 @@ class Evidence:
         return refuse_non_finite(self._shaped(values, source), self.indices, name)
 
     def _shaped(self, values: object, source: str) -> Tensor:
-        samples, _, *grid = shape = self.prediction.shape
-        if not isinstance(values, Tensor) or values.shape not in (shape, (samples, 1, *grid)):
+        values = as_tensor(values)
+        samples, _, *grid = shape = shape_of(self.prediction)
+        if not isinstance(values, Tensor) or shape_of(values) not in (shape, (samples, 1, *grid)):
             found = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
             raise ValueError(
                 f"{source} must return a tensor of the prediction's shape {tuple(shape)}, "
@@ -170,18 +183,26 @@ class Evidence:
         return values.to(self.prediction)
 
 
-def checked_truth(batch: Batch, prediction: Tensor) -> tuple[Tensor, Tensor | None]:
-    """y and the mask, on the prediction's device. Outside the mask, y may hold anything."""
+def beyond(error: Tensor, side: str) -> Tensor:
+    """How far the truth lies towards a bound of the band."""
+    return error.abs() if side == "both" else (error if side == "upper" else -error).clamp_min(0)
+
+
+def checked_truth(batch: Batch, prediction: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """y, the mask and the point weights, on the prediction's device. Outside the mask, y may be NaN."""
     if prediction.shape != batch.y.shape:
         raise ValueError(
             f"y must have the prediction's shape {tuple(prediction.shape)}, got {tuple(batch.y.shape)}"
         )
-    truth, mask = (
-        batch.y.detach().to(prediction.device, torch.promote_types(batch.y.dtype, prediction.dtype)),
-        None,
-    )
-    if batch.mask is not None:
-        mask = batch.mask.to(prediction.device, copy=True)  # it is kept, and a loader may refill it
-        refuse_empty_masks(mask, batch.indices)
+    truth = batch.y.detach().to(prediction.device, torch.promote_types(batch.y.dtype, prediction.dtype))
+    mask, weights = None if batch.mask is None else batch.mask.to(prediction.device), None
+    if batch.point_weights is not None:
+        weights = batch.point_weights.detach().to(prediction)
+        if not (weights.min() > 0 and weights.max() < math.inf):
+            problem = "has a point weight that is negative, infinite or NaN"
+            refuse_samples(~(weights.isfinite() & (weights >= 0)), batch.indices, problem)
+            mask = (weights > 0).expand_as(truth) if mask is None else mask & (weights > 0)
+    if mask is not None:
+        refuse_empty_masks(mask := mask.contiguous(), batch.indices)
         truth = filled(truth, mask, prediction)
-    return refuse_non_finite(truth, batch.indices, "y"), mask
+    return refuse_non_finite(truth, batch.indices, "y"), mask, weights

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -14,7 +16,11 @@ from picp_fast.conformal.engine.quantile import Pool, quantile
 from picp_fast.conformal.engine.ranks import Rational, exact
 from picp_fast.conformal.engine.store import Columns
 from picp_fast.ops import kth_value
+from picp_fast.ops.dispatch import widened
+from picp_fast.ops.histogram import keys_of
 from picp_fast.physics import storable
+
+_FEWEST_SHARES = 1 << 13  # into which a sample's point weights are divided
 
 
 class Guarantee(Protocol):
@@ -42,7 +48,8 @@ class Guarantee(Protocol):
         (samples, channels, *grid, pooled scores), for one at each point.
 
         Outside the `mask`, if there is one, scores are NaN, and a NaN in the result does not count. Tuning
-        passes some of the points, as a grid of one axis. No sample's result may depend on another sample.
+        passes some of the points, as a grid of one axis. So do point weights, under which each score
+        comes in proportion to its weight. No sample's result may depend on another sample.
         """
 
 
@@ -159,38 +166,49 @@ class Pooling:
             None if region is None else region.flatten().nonzero()[:, 0] for region in self.regions
         ]
 
-    @property
+    @cached_property
     def is_pointwise(self) -> bool:
         """Whether q differs from point to point, which ties it to one grid."""
         return not self.is_custom and self.guarantee.pool(torch.ones(1, 1, 2), None).ndim > 3
+
+    def on_any_grid(self) -> "Pooling":
+        """The same columns, for samples that differ in size. All points get the largest q of any region."""
+        pooling = copy(self)
+        pooling.regions = [None] * len(self.regions)
+        return pooling
 
     def refuse_custom(self, what: str) -> None:
         if self.is_custom:
             raise ValueError(f"{what} need a guarantee with `pool`, and no `quantile` of its own")
 
-    def pool(self, scores: Tensor, mask: Tensor | None) -> Columns:
+    def pool(self, scores: Tensor, mask: Tensor | None, weights: Tensor | None = None) -> Columns:
         scores, columns = filled(scores, mask, math.nan), {}
         for name, points in zip(self.names, self._points, strict=True):
             own, own_mask = _at(scores, points), None if mask is None else _at(mask, points)
+            if weights is not None and not self.is_pointwise:
+                own, own_mask = _equally_weighted(own, own_mask, _at(weights, points))
             columns[name] = own if self.is_custom else self._joined(self.guarantee.pool(own, own_mask))
         return columns
 
     def levels(self, alphas: Sequence[Rational], channels: int) -> Sequence[Rational]:
         return [alpha / channels for alpha in alphas] if self.is_joint and self.sizes is None else alphas
 
-    def quantile(
+    def quantiles(
         self,
         pools: Sequence[Pool],
         alphas: Sequence[Rational],
         new_weight: float = 1.0,
         tuning: Tensor | None = None,
-    ) -> Tensor:
-        """(levels, channels), or (levels, channels, *grid)."""
-        if self.is_custom:
-            wholes = [(scores := pool.whole(), ~scores.isnan() if pool.has_gaps else None) for pool in pools]
-            found = [self.guarantee.quantile(filled(s, mask, 0), alphas, tuning, mask) for s, mask in wholes]
-        else:
-            found = [quantile(pool, self.levels(alphas, pool.shape[0]), new_weight) for pool in pools]
+        warned: int | None = None,
+    ) -> list[Tensor]:
+        """For each region: (levels, channels), or (levels, channels, *grid)."""
+        if not self.is_custom:
+            return [quantile(pool, self.levels(alphas, pool.shape[0]), new_weight, warned) for pool in pools]
+        wholes = [(scores := pool.whole(), ~scores.isnan() if pool.has_gaps else None) for pool in pools]
+        return [self.guarantee.quantile(filled(s, mask, 0), alphas, tuning, mask) for s, mask in wholes]
+
+    def quantile(self, pools: Sequence[Pool], alphas: Sequence[Rational], new_weight: float = 1.0) -> Tensor:
+        found = self.quantiles(pools, alphas, new_weight)
         return self.widest(found) if pools[0].has_gaps or len(found) > 1 else found[0]
 
     def of_columns(self, columns: Columns, has_gaps: bool, alphas: Sequence[Rational]) -> Tensor:
@@ -201,11 +219,12 @@ class Pooling:
 
     def widest(self, quantiles: Sequence[Tensor]) -> Tensor:
         """At each point, the largest q among its regions. A NaN is a q that no sample speaks for."""
-        seen = [q for q in quantiles if not q.isnan().all()] or quantiles
-        seen = [q.nan_to_num(math.inf, math.inf, -math.inf) for q in seen]
-        if len(seen) == 1 or len(seen) < len(quantiles):  # masks hide a region, so the others are the whole
-            return seen[-1]
-        grid = next(region.shape for region in self.regions if region is not None)
+        if len(quantiles) == 1:
+            return quantiles[0].nan_to_num(math.inf, math.inf, -math.inf)
+        seen = [q.nan_to_num(math.inf, math.inf, -math.inf) for q in quantiles if not q.isnan().all()]
+        grid = next((region.shape for region in self.regions if region is not None), None)
+        if grid is None or len(seen) < len(quantiles):  # grids differ, or masks hide a region
+            return torch.stack(seen).amax(0)
         spread = [q.view(*q.shape, *[1] * len(grid)).expand(*q.shape, *grid) for q in seen]
         pairs = zip(spread, self.regions, strict=True)
         return torch.stack([q if r is None else q.where(r.to(q.device), -math.inf) for q, r in pairs]).amax(0)
@@ -218,6 +237,23 @@ class Pooling:
         return (joint + joint.abs() * 2 * math.ulp(1.0)).to(
             pooled.dtype
         )  # (s / size) · size can round below s
+
+
+def _equally_weighted(scores: Tensor, mask: Tensor | None, weights: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Each sample's weighted quantiles at 1/m, 2/m, ..., 1, which stand for its scores and weigh the same.
+
+    Each is the highest in its share of the weight, so no less is covered, and at most 1/m more.
+    """
+    scores, weights = (
+        flat(scores),
+        filled(flat(weights.expand_as(scores)), None if mask is None else flat(mask), 0),
+    )
+    order, points = keys_of(scores.contiguous()).argsort(2), scores.shape[2]
+    cumulative, count = widened(weights.gather(2, order)).cumsum_(2), points * -(-_FEWEST_SHARES // points)
+    shares = torch.arange(1, count + 1).to(cumulative) * (cumulative[..., -1:] * ((1 - 1e-12) / count))
+    shares[..., -1] = cumulative[..., -1]
+    scores = scores.gather(2, order.gather(2, torch.searchsorted(cumulative, shares).to(order.device)))
+    return scores, None if mask is None else ~scores.isnan()
 
 
 def _at(values: Tensor, points: Tensor | None) -> Tensor:

@@ -1,6 +1,7 @@
 """Finds calibration samples that are not new: those that were trained on, tuned on, or given twice."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import product, repeat
 from typing import Any
 
 import numpy as np
@@ -22,15 +23,22 @@ _WAY_OUT = "If your data really hold such repeats, pass allow_identical=True (--
 
 def hashes_of(batch: Batch) -> np.ndarray:
     """64 bits for each sample, from its x and y. They are read at the speed of memory."""
-    digest: Any = xxhash.xxh3_64_intdigest  # of y, with that of x as its seed
-    xs, ys = (bytes_of(values).reshape(len(values), -1) for values in (batch.x, batch.y))
-    return np.fromiter(map(digest, ys, map(digest, xs)), np.uint64, len(ys)).view(np.int64)
+    digest: Any = xxhash.xxh3_64_intdigest  # of one tensor's row, with the hash so far as its seed
+    hashes: Iterable[int] = repeat(0)
+    for values in *batch.inputs, batch.y:
+        hashes = map(digest, bytes_of(values).reshape(len(values), -1), hashes)
+    return np.fromiter(hashes, np.uint64, len(batch.y)).view(np.int64)
 
 
-def trained_on(y: Tensor, records: Sequence[provenance.Record]) -> Tensor:
+def trained_on(batch: Batch, records: Sequence[provenance.Record]) -> Tensor:
     """For each sample, whether a model was trained to give its y, or one time step of it."""
-    found = torch.zeros(len(y), dtype=torch.bool)
-    for record in records:
+    found = torch.zeros(len(batch.y), dtype=torch.bool)
+    masked = (
+        [batch.y.where(batch.mask.to(batch.y.device), torch.nan)]
+        if records and batch.mask is not None
+        else []
+    )
+    for record, y in product(records, [batch.y, *masked]):
         for width in {y.shape[1], *record["channels"]}:
             if (steps := y.shape[1] // width) and width * y.shape[2:].numel() >= _FEWEST_VALUES:
                 hashes = sample_hashes(y[:, : steps * width].reshape(-1, width, *y.shape[2:]))
@@ -41,15 +49,15 @@ def trained_on(y: Tensor, records: Sequence[provenance.Record]) -> Tensor:
 def refuse_trained_on(batch: Batch, records: Sequence[provenance.Record]) -> None:
     if records:
         refuse_samples(
-            trained_on(batch.y, records),
+            trained_on(batch, records),
             batch.indices,
-            "is one that the model was trained on, or holds a time step that it was trained on, so the bands "
-            f"would be too narrow: calibrate on other samples. {_WAY_OUT}",
+            "is one that the model was trained on or validated on, or holds a time step that it was "
+            f"trained on, so the bands would be too narrow: calibrate on other samples. {_WAY_OUT}",
         )
 
 
 def can_be_told_apart(batch: Batch) -> bool:
-    return batch.x.numel() + batch.y.numel() >= _FEWEST_VALUES * len(batch.y)
+    return sum(values.numel() for values in (*batch.inputs, batch.y)) >= _FEWEST_VALUES * len(batch.y)
 
 
 def refuse_repeats(

@@ -1,12 +1,17 @@
 """How good bands are."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from picp_fast.conformal.band import Band
+from picp_fast.conformal.engine.arithmetic import grid_sum
+from picp_fast.conformal.engine.masks import filled
 from picp_fast.ops.band import band_sums
+from picp_fast.ops.dispatch import widened
 
 
 @dataclass(frozen=True)
@@ -20,21 +25,60 @@ class Metrics:
     coverage_error: float  # its standard error, over samples, with the noise of the calibration set
     interior_coverage: float  # without the points that a boundary condition prescribes
     simultaneous_coverage: float  # the share of the samples that are covered entirely
-    mean_width: float  # upper - lower, in the units of y
+    mean_width: float  # upper - lower, or from the centre to a one-sided band's bound
     width_cv: float  # the widths' standard deviation over their mean
     interval_score: float  # width, plus 2/α times the distance by which the truth was missed
     relative_l2: float  # of the prediction: ‖prediction - y‖ / ‖y‖ of each sample, with all its channels
     field_coverage: Tensor = field(repr=False, compare=False)  # (samples, channels)
     field_width: Tensor = field(repr=False, compare=False)
+    group_coverage: Mapping[int, float] = field(default_factory=dict)
 
 
-def sample_statistics(band: Band, y: Tensor, mask: Tensor | None, prescribed: Tensor | None = None) -> Tensor:
-    """(samples, channels, sums): all that the metrics need of a batch."""
-    interior = None if prescribed is None else ~prescribed
-    return band_sums(band.lower, band.upper, band.prediction, y, mask, interior)
+def sample_statistics(
+    band: Band,
+    y: Tensor,
+    mask: Tensor | None,
+    weights: Tensor | None,
+    prescribed: Tensor | None = None,
+    side: str = "both",
+) -> Tensor:
+    """(samples, channels, sums): all that the metrics need of a batch, in the order of `band_sums`."""
+    interior = None if prescribed is None else ~prescribed.to(y.device)
+    if weights is None and side == "both":
+        return band_sums(band.lower, band.upper, band.prediction, y, mask, interior)
+    one, covered, width = torch.ones_like(y), band.covers(y), reach(band, side)
+    inside, miss = one if interior is None else one * interior, torch.maximum(band.lower - y, y - band.upper)
+    terms = (
+        one,
+        covered,
+        inside,
+        inside * covered,
+        width,
+        width**2,
+        miss.clamp_min_(0),
+        (band.prediction - y) ** 2,
+        y**2,
+    )
+    weights = one if weights is None else weights
+    return torch.cat([grid_sum(widened(filled(term * weights, mask, 0))) for term in terms], 2)
 
 
-def metrics_of(statistics: Tensor, alpha: float, calibration_samples: float = math.inf) -> Metrics:
+def reach(band: Band, side: str) -> Tensor:
+    """Its width, or if it is one-sided, how far its bound lies beyond the centre."""
+    lower, upper = (
+        band.center if side == "upper" else band.lower,
+        band.center if side == "lower" else band.upper,
+    )
+    return (upper - lower).clamp_min_(0)
+
+
+def metrics_of(
+    statistics: Tensor,
+    alpha: float,
+    calibration_samples: float = math.inf,
+    side: str = "both",
+    labels: Tensor | None = None,
+) -> Metrics:
     """From the `sample_statistics` of some samples."""
     by_sum = statistics.cpu().permute(2, 0, 1).contiguous()
     points, covered, inner, inner_covered, *sums = by_sum
@@ -47,8 +91,11 @@ def metrics_of(statistics: Tensor, alpha: float, calibration_samples: float = ma
         simultaneous_coverage=(coverage == 1).all(1).double().mean().item(),
         mean_width=width.mean().item(),
         width_cv=(square.mean() / width.mean() ** 2 - 1).clamp_min(0).sqrt().item(),
-        interval_score=(width + 2 / alpha * miss).mean().item(),
+        interval_score=(width + (2 if side == "both" else 1) / alpha * miss).mean().item(),
         relative_l2=(error.sum(1) / size.sum(1)).sqrt().mean().item(),
         field_coverage=coverage,
         field_width=width,
+        group_coverage={}
+        if labels is None
+        else {g: coverage[labels == g].mean().item() for g in labels.unique().tolist()},
     )

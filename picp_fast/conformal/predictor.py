@@ -1,31 +1,41 @@
 """Split conformal prediction around any model."""
 
-import warnings
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from picp_fast._utils import provenance
 from picp_fast._utils.files import PathLike
 from picp_fast._utils.group import Group
 from picp_fast._utils.hashes import fingerprint
+from picp_fast._utils.inputs import as_tensor, tensors_in
 from picp_fast._utils.watch import reachable
-from picp_fast.conformal import engine, leakage, storage
+from picp_fast.conformal import engine, storage
 from picp_fast.conformal.band import Band
 from picp_fast.conformal.binding import Binding, described, observer_of
 from picp_fast.conformal.calibrating import Calibrating
 from picp_fast.conformal.calibration import Calibration, outline_of
 from picp_fast.conformal.diagnostics import Diagnostics, diagnose
+from picp_fast.conformal.engine.ranks import Rational
+from picp_fast.conformal.evaluation import Test, evaluate
 from picp_fast.conformal.evidence import Evidence
+from picp_fast.conformal.exporting import export_band
 from picp_fast.conformal.guarantees import Guarantee, Pooling, as_guarantee
+from picp_fast.conformal.levels import Levels, labels_of, of_groups, warn_of_infinity
 from picp_fast.conformal.methods import Method, as_method
-from picp_fast.conformal.metrics import Metrics, metrics_of, sample_statistics
-from picp_fast.conformal.models import Model
+from picp_fast.conformal.metrics import Metrics
+from picp_fast.conformal.models import Model, device_of
 from picp_fast.conformal.observer import Device, Observer
 from picp_fast.physics import Physics
+
+_SIZE_MARGIN = (
+    4  # a mesh with so many times more or fewer points than any calibration sample is not like them
+)
 
 
 class ConformalPredictor:
@@ -48,6 +58,10 @@ class ConformalPredictor:
             point), "simultaneous" (all points at once), `Fraction(gamma)`, or a `Guarantee`.
         lam: the weight of the raw residual in PI-CP's scale. None tunes it.
         correct: whether to move the centre by a tuned multiple of the error estimate.
+        quantity: `quantity(x, u)` gives (samples, k) numbers, such as a peak or a drag. The band is then for
+            those, and not for the solution.
+        side: "upper" or "lower" gives that bound alone, and tighter. The other is infinite.
+        groups: `groups(x)` gives an integer for each sample. The guarantee then holds within each group.
     """
 
     _kind = "ConformalPredictor"
@@ -61,6 +75,10 @@ class ConformalPredictor:
         guarantee: str | Guarantee = "marginal",
         lam: float | None = None,
         correct: bool = False,
+        *,
+        quantity: Callable[[Any, Tensor], Tensor] | None = None,
+        side: str = "both",
+        groups: Callable[[Any], Tensor] | None = None,
     ) -> None:
         if not (model is None or callable(model)):
             raise TypeError(f"model must be a callable x -> prediction, got {type(model).__name__}")
@@ -68,11 +86,12 @@ class ConformalPredictor:
         self.method, self.guarantee = as_method(method, lam), as_guarantee(guarantee)
         self._alphas = engine.exact_alphas(alpha)
         self._binding: Binding | None = None
-        observer_of({"model": model} | self._options)  # what is missing is reported now
+        self.quantity, self.side, self.groups = quantity, side, groups
+        self._check_options()
 
     @property
     def alphas(self) -> tuple[float, ...]:
-        """The calibrated levels. The first is the default."""
+        """The levels that were asked for. The first is the default."""
         return tuple(map(float, self._alphas))
 
     @property
@@ -100,7 +119,8 @@ class ConformalPredictor:
         """Size the band on samples that the model was not trained on. The model sees each once.
 
         They are the tensors `x` and `y`, a data set of samples, or an iterable of batches. A sample or a
-        batch is `(x, y)` or `{"x": x, "y": y}`.
+        batch is `(x, y)` or `{"x": x, "y": y}`, of tensors or NumPy arrays, and x may be a dict of them.
+        Samples may differ in size, as meshes do. A mapping may hold "point_weights", such as areas.
 
         Args:
             mask: the points that count. A mapping may hold its own.
@@ -114,9 +134,9 @@ class ConformalPredictor:
             checkpoint: a folder from which the same call resumes, if this one is cut short.
             progress: called as `progress(samples so far, all samples or None)`, for this process's share.
         """
-        self.method, self.guarantee = as_method(self.method), as_guarantee(self.guarantee)
-        observer = observer_of(self._parts)
-        observer.device = device or observer.device
+        observer, pooling, mask = self._check_options(), Pooling(self.guarantee), as_tensor(mask)
+        observer.device, observer.learns = device or observer.device, True
+        observer.needs_one_grid = self.quantity is None and (pooling.is_custom or pooling.is_pointwise)
         with engine.Run(Group(distributed, observer.device), progress, memory_limit, spill_folder) as run:
             samples, apart = engine.samples_of(x, y, batch_size, mask, prediction, run.group), None
             names = self._checked_names(x)
@@ -131,25 +151,25 @@ class ConformalPredictor:
             steps = Calibrating(self._parts, self._alphas, observer, run, allow_identical)
             samples, apart = steps.split(samples, apart, self._kind, checkpoint)
             steps.tune(apart)
-            scores = steps.score(
-                samples, lambda batch: self._weights(batch.x.to(observer.device), batch.indices)
-            )
+            scores = steps.score(samples, self._weights)
             state: dict[str, Any] = {}
             self._binding = steps.finish(scores, partial(self._find_q, state=state), names)
             self._restore(state)
         return self
 
-    def predict(
-        self, x: Tensor | None, alpha: float | None = None, *, prediction: Tensor | None = None
-    ) -> Band:
-        """The bands of a batch of inputs, at one of the calibrated levels.
+    def predict(self, x: Any, alpha: float | None = None, *, prediction: Tensor | None = None) -> Band:
+        """The bands of a batch of inputs. `alpha` picks another level, with no new calibration.
 
         It raises if the model, the physics or the method has changed since the calibration.
         """
-        level, x = self._level(alpha), prediction if x is None else x
-        if not isinstance(x, Tensor):
-            raise TypeError(f"x must be a tensor of shape (samples, ...), got {type(x).__name__}")
-        engine.check_prediction(prediction, x)
+        level, prediction = self._level(alpha), as_tensor(prediction)
+        x = prediction if x is None else as_tensor(x)
+        if isinstance(x, Tensor):
+            engine.check_prediction(prediction, x.shape[0])
+        elif not tensors_in(x):
+            raise TypeError(
+                f"x must be a tensor of shape (samples, ...), or a dict of them, got {type(x).__name__}"
+            )
         with self._bound.checked(self._parts) as observer:
             return self._band(observer.evidence(x, prediction), level)
 
@@ -167,29 +187,11 @@ class ConformalPredictor:
         progress: engine.Progress | None = None,
     ) -> Metrics:
         """Coverage and width on test samples, which are given as to `calibrate`. It keeps no sample."""
-        calibration, level = self.calibration, self._level(alpha)
-
-        def statistics(evidence: Evidence) -> engine.Columns:
-            assert evidence.truth is not None
-            band = self._band(evidence, level)
-            return {"sums": sample_statistics(band, evidence.truth, evidence.mask, calibration.prescribed)}
-
-        with engine.Run(Group(distributed, device or observer_of(self._parts).device), progress) as run:
-            observer, records = self._observer(x, device), provenance.records(reachable(self.model))
-            samples, parts, ids = engine.samples_of(x, y, batch_size, mask, prediction, run.group), [], []
+        with engine.Run(Group(distributed, device or device_of(self.model)), progress) as run:
+            test = self._test(x, device, [self._level(alpha)], self.groups)
             if distributed:
-                run.group.require_same({"calibration": fingerprint(calibration.q), "alpha": level})
-            run.expect(samples)
-            for batch in run.count(samples):
-                parts.append(observer.observe(batch, statistics))
-                ids.append(batch.ids)
-                if records and leakage.trained_on(batch.y, records).any():
-                    warnings.warn(
-                        "the model was trained on some of these samples, which flatters it", stacklevel=2
-                    )
-                    records = []
-            sums = engine.gathered(parts, ids, run.group)["sums"]
-        return metrics_of(sums, self.alphas[level], calibration.fields)
+                run.group.require_same({"calibration": fingerprint(self.calibration.q), "alpha": test.alphas})
+            return evaluate(test, run, engine.samples_of(x, y, batch_size, mask, prediction, run.group))
 
     def diagnose(
         self,
@@ -198,17 +200,33 @@ class ConformalPredictor:
         *,
         mask: Tensor | None = None,
         prediction: Tensor | None = None,
+        groups: Callable[[Any], Tensor] | None = None,
         batch_size: int | None = None,
         device: Device = None,
     ) -> Diagnostics:
-        """`evaluate` at every level, where the band is weak, and whether the physics helps."""
+        """`evaluate` at every level, where the band is weak, and whether the physics helps.
+
+        `groups` shows the coverage in regimes that the band was not calibrated for. Print the result.
+        """
         with engine.Run(Group()) as run:
             samples = run.indexed(engine.samples_of(x, y, batch_size, mask, prediction))
-            bands = {
-                alpha: lambda e, level=level: self._band(e, level) for level, alpha in enumerate(self._alphas)
-            }
-            arguments = self._observer(x, device), samples, self.guarantee, self.calibration, self.summary()
-            return diagnose(run, *arguments, bands)
+            test = self._test(x, device, self._alphas, groups or self.groups)
+            return diagnose(test, run, samples, self.guarantee, self.summary())
+
+    def export(self, path: PathLike, example: Tensor, alpha: float | None = None) -> None:
+        """Write the model with its band as one ONNX file or torch program, which runs without this package.
+
+        `path` ends in `.onnx` or `.pt2`, and `example` is a batch of inputs. The file takes any batch size,
+        and returns `prediction`, `center`, `lower` and `upper`. A band that needs a solver, or any Python
+        for each new sample, is refused.
+        """
+        level = self._level(alpha)
+        with self._bound.checked(self._parts, "the predictor") as observer:
+            if self._kind != ConformalPredictor._kind or self.groups is not None or self.model is None:
+                raise ValueError(
+                    "only a band with one q for all samples, and with its model, can be exported"
+                )
+            export_band(observer, self.calibration, self._levels[level], as_tensor(example), path)
 
     def summary(self) -> str:
         """What was calibrated, and what tuning chose, in words."""
@@ -227,8 +245,8 @@ class ConformalPredictor:
     def load(cls, path: PathLike, model: Model | None, **code: Any) -> Self:
         """The saved predictor, for the `model` that it was calibrated with. Another model is refused.
 
-        A file holds no code. If `physics`, `method` or `guarantee` held a function or a class of yours,
-        pass it again by that name.
+        A file holds no code. If an argument, such as `physics` or `quantity`, held a function or a class
+        of yours, pass it again by that name.
         """
         stored = storage.read(path, cls._kind, code)
         predictor = cls(model, alpha=stored.alphas, **stored.options)  # type: ignore[arg-type]
@@ -250,49 +268,89 @@ class ConformalPredictor:
             "method": self.method,
             "guarantee": self.guarantee,
             "correct": self.correct,
+            "quantity": self.quantity,
+            "side": self.side,
+            "groups": self.groups,
         }
 
-    def _observer(self, data: engine.Data, device: Device) -> Observer:
-        """For test samples."""
+    def _check_options(self) -> Observer:
+        """What is missing is reported before the model has run. An attribute may have been set since."""
+        self.method, self.guarantee = as_method(self.method), as_guarantee(self.guarantee)
+        if self.side not in ("both", "upper", "lower"):
+            raise ValueError(f"side must be 'both', 'upper' or 'lower', got {self.side!r}")
+        for name, function in ("quantity", self.quantity), ("groups", self.groups):
+            if not (function is None or callable(function)):
+                raise TypeError(f"{name} must be a callable, got {type(function).__name__}")
+        if self.groups is not None:
+            Pooling(self.guarantee).refuse_custom("groups")
+            if self._kind != ConformalPredictor._kind:
+                raise ValueError(f"a {self._kind} has no groups: make one predictor for each group")
+        if self.quantity is not None and getattr(self.method, "between_quantiles", False):
+            raise ValueError(
+                "a solution's quantiles are not those of a quantity: choose another method than 'cqr'"
+            )
+        return observer_of({"model": self.model} | self._options)
+
+    def _test(self, data: engine.Data, device: Device, alphas: Sequence[Rational], groups: Any) -> Test:
         self._checked_names(data, self.calibration.channel_names)
         with self._bound.checked(self._parts) as observer:
-            return replace(observer, device=device or observer.device, prescribed=self.calibration.prescribed)
+            observer = replace(
+                observer, device=device or observer.device, prescribed=self.calibration.prescribed
+            )
+        return Test(observer, self.calibration, self._band, alphas, groups)
 
     def _checked_names(self, data: engine.Data, *known: provenance.ChannelNames | None) -> Any:
         trained = [record["channel_names"] for record in provenance.records(reachable(self.model))]
         return provenance.checked_channel_names(data, [*known, *trained])
 
-    def _level(self, alpha: float | None) -> int:
-        if alpha is not None and engine.exact(alpha, "alpha") not in self._alphas:
-            raise ValueError(f"alpha={alpha} was not calibrated: expected one of {[*self.alphas]}")
-        return 0 if alpha is None else self._alphas.index(engine.exact(alpha, "alpha"))
+    def _level(self, alpha: float | None) -> Rational:
+        return self._alphas[0] if alpha is None else engine.exact_alphas(alpha)[0]
 
     # What the predictors for samples that are not exchangeable replace.
+
+    _weights: Callable[[Any, Sequence[int]], Tensor] | None = None
 
     @property
     def _parts(self) -> dict[str, Any]:
         return {"model": self.model} | self._options
 
-    def _weights(self, x: Tensor, indices: Sequence[int]) -> Tensor | None:
-        return None
-
     def _find_q(
-        self, pooling: Pooling, pools: Sequence[engine.Pool], tuning: Tensor | None, state: dict[str, Any]
+        self, pooling: Pooling, scores: engine.Scores, tuning: Tensor | None, state: dict[str, Any]
     ) -> Tensor:
-        """It may fill `state`, for `_restore`."""
-        return pooling.quantile(pools, self._alphas, tuning=tuning)
+        """It fills `state`, for `_restore`."""
+        levels = state["levels"] = Levels.of(pooling, scores, self._alphas, tuning)
+        q = torch.stack([levels[alpha] for alpha in self._alphas])
+        return q if self.groups is not None else q[:, 0]
 
-    def _band(self, evidence: Evidence, level: int) -> Band:
-        calibration = self.calibration
-        outline = outline_of(evidence, calibration.scale, calibration.between_quantiles)
-        return outline.band(self._threshold(evidence, level))
+    def _band(self, evidence: Evidence, alpha: Rational) -> Band:
+        calibration, q = self.calibration, self._threshold(evidence, alpha)
+        if calibration.points is not None:
+            (fewest, most), points = calibration.points, evidence.field.prediction.shape[2:].numel()
+            if not fewest / _SIZE_MARGIN < points < most * _SIZE_MARGIN:
+                warn_of_infinity(
+                    f"these samples have {points} points, and the calibration's {fewest} to {most}"
+                )
+                q = torch.full_like(q, math.inf)
+        return outline_of(evidence, calibration.scale, calibration.between_quantiles).band(q)
 
-    def _threshold(self, evidence: Evidence, level: int) -> Tensor:
+    def _threshold(self, evidence: Evidence, alpha: Rational) -> Tensor:
         """q, as (samples or 1, channels) or (samples or 1, channels, *grid)."""
-        return self.calibration.q[level : level + 1]
+        q = self._levels[alpha]
+        if self.groups is not None:
+            q = of_groups(
+                q, self.calibration.groups, labels_of(self.groups, evidence.x, len(evidence.indices))
+            )
+        if alpha not in self._alphas and q.isposinf().any():
+            warn_of_infinity(f"there are too few calibration samples for alpha={float(alpha):g}")
+        return q
 
     def _state(self) -> dict[str, Any]:
-        return {}
+        return self._levels.state()
 
     def _restore(self, state: dict[str, Any]) -> None:
         self._pooling = Pooling(self.guarantee, self.calibration.prescribed, self.calibration.sizes)
+        if "levels" in state:
+            self._levels: Levels = state["levels"]
+        else:  # before version 3, a file held no other levels
+            own = {"alphas": self._alphas, "regions": [self.calibration.q[:, None]]}
+            self._levels = Levels.restored(self._pooling, **state or own)

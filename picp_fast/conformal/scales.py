@@ -9,6 +9,7 @@ from torch import Tensor
 
 from picp_fast.conformal.engine.arithmetic import absolute, output_like, per_channel
 from picp_fast.conformal.evidence import Evidence
+from picp_fast.ops.dispatch import shape_of
 from picp_fast.physics import storable
 
 Scale = Callable[[Evidence], Tensor]
@@ -26,13 +27,14 @@ _UNIFORM = "constant", "mean estimate"  # over a sample
 
 
 def _factors(name: str, evidence: Evidence, error_map: Tensor | None) -> Iterator[Tensor]:
-    """The uniform ones first."""
+    """The uniform ones first. On another grid than the tuning samples', the map is its mean, 1."""
     for factor in sorted(name.split(" * "), key=lambda factor: factor not in _UNIFORM):
-        if factor == "map":
-            assert error_map is not None
+        if factor != "map":
+            yield FACTORS[factor](evidence)
+        elif error_map is not None and error_map.shape == shape_of(evidence.prediction)[1:]:
             yield error_map.to(evidence.prediction)
         else:
-            yield FACTORS[factor](evidence)
+            yield FACTORS["constant"](evidence)
 
 
 def is_physical(name: str) -> bool:

@@ -11,27 +11,30 @@ from torch.nn.functional import adaptive_max_pool1d
 from picp_fast.conformal.engine.arithmetic import flat, grid_mean, grid_sum
 from picp_fast.conformal.engine.masks import filled
 from picp_fast.conformal.engine.store import Columns
-from picp_fast.conformal.evidence import Evidence
+from picp_fast.conformal.evidence import Evidence, beyond
 from picp_fast.conformal.guarantees import Pooling
 from picp_fast.conformal.search import Trial
 from picp_fast.conformal.tuning import Tuning
+from picp_fast.ops.dispatch import widened
 
 _POINTS = 1024  # Samples differ more than such choices of their points do.
 _MOST_POINTS = 4096  # for a promise that turns on a sample's extremes
 _SUSPECTS = 512  # for each factor: the points that may have the highest score
+_ANY_SIZE = 1 << 16  # the places that points are chosen from, if samples differ in size
 _MOST_SAMPLES = 1 << 22  # whose relative errors add up in 64 bits
 
 
 class Points:
-    """Chooses `size` points of each sample, spread evenly over its mask, and not on a prescribed boundary."""
+    """Chooses `size` points of each sample, spread by weight over its mask, but no prescribed ones."""
 
     def __init__(self, tuning: Tuning) -> None:
         region, gamma = (
             Pooling(tuning.guarantee, tuning.prescribed).regions[0],
             getattr(tuning.guarantee, "gamma", 0),
         )
-        self.interior = None if region is None else region.flatten()
-        self.available = math.prod(tuning.shape[1:]) if region is None else int(region.count_nonzero())
+        self.interior, self._varies = None if region is None else region.flatten(), None in tuning.shape
+        self.available = _ANY_SIZE if self._varies else math.prod(tuning.shape[1:])
+        self.available = self.available if region is None else int(region.count_nonzero())
         self.has_suspects = gamma > 1 - 4 / _MOST_POINTS and self.available > _MOST_POINTS
         self.size = min(_POINTS if gamma <= 0.99 or self.has_suspects else _MOST_POINTS, self.available)
         self._ranks = torch.arange(self.size)
@@ -52,27 +55,34 @@ class Points:
 
     def of(self, evidence: Evidence) -> tuple[Tensor, Tensor]:
         """(samples, channels, size), and (samples, channels, 1): how many there were to choose from."""
-        shape, device = evidence.prediction.shape[:2], evidence.prediction.device
-        if evidence.mask is None or (counted := self.counted(evidence.mask)) is None:
-            return self._unmasked.to(device).expand(*shape, -1), torch.full(
-                (*shape, 1), self.available, device=device
-            )
-        numbers = counted.cumsum(2, dtype=torch.int32)
-        wanted = (2 * self._ranks.to(device) + 1) * numbers[..., -1:] // (2 * self.available)
-        return torch.searchsorted(numbers, wanted.int(), right=True), numbers[..., -1:].long()
+        like, counted = flat(evidence.prediction), self.counted(evidence.mask)
+        counts = torch.full((*like.shape[:2], 1), self.available, device=like.device)
+        if evidence.mask is None and evidence.weights is None and not self._varies:
+            return self._unmasked.to(like.device).expand(*like.shape[:2], -1), counts
+        weights = (
+            torch.ones_like(like) if evidence.weights is None else flat(evidence.weights).expand_as(like)
+        )
+        cumulative = widened(filled(weights, counted, 0)).cumsum(2)
+        wanted = (self._ranks.to(cumulative) + 0.5) * cumulative[..., -1:] / self.available
+        points = torch.searchsorted(cumulative, wanted, right=True).to(like.device)
+        return points, counts if evidence.weights is not None else cumulative[..., -1:].long().to(like.device)
 
 
 class Sketch:
     """One pass over the samples, which keeps |error| and some `factors` at equally many points of each.
 
     The first `size` are spread evenly. For a promise about extremes, those that may have the highest score
-    follow. With `maps`, the factor "map" is added: the mean relative error at each point.
+    follow. With `maps`, the factor "map" is added: the mean relative error at each point of a fixed grid.
     """
 
     def __init__(self, tuning: Tuning, factors: Callable[[Evidence], Columns], maps: bool = False) -> None:
-        self._tuning, self._maps, self._sums = tuning, maps, torch.zeros((), dtype=torch.int64)
+        self._tuning, self._maps, self._sums = (
+            tuning,
+            maps and len(tuning.shape) > 1 and None not in tuning.shape,
+            torch.zeros((), dtype=torch.int64),
+        )
         self.columns = tuning.gather(lambda evidence: self._columns(evidence, factors(evidence)))
-        self.error_map, self.size = self._finish_map() if maps else None, self._points.size
+        self.error_map, self.size = self._finish_map() if self._maps else None, self._points.size
         if (most := int(self.columns["counts"].max())) < self.size == self._points.available:
             once = (2 * torch.arange(most) + 1) * self.size // (2 * most)  # each point of a small mask
             self.columns = {name: t[..., once] if t.shape[2] > 1 else t for name, t in self.columns.items()}
@@ -100,7 +110,7 @@ class Sketch:
         return Points(self._tuning)
 
     def _columns(self, evidence: Evidence, factors: Columns) -> Columns:
-        error = factors.pop("error") if "error" in factors else evidence.error.abs()
+        error = factors.pop("error") if "error" in factors else beyond(evidence.error, evidence.sources.side)
         points, counts = self._points.of(evidence)
         if self._points.has_suspects:
             sizes = filled(flat(error), self._points.counted(evidence.mask), -1)

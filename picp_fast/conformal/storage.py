@@ -13,6 +13,7 @@ from picp_fast.conformal.calibration import Calibration
 from picp_fast.conformal.engine.ranks import Rational
 from picp_fast.conformal.guarantees import as_guarantee
 from picp_fast.conformal.methods import as_method
+from picp_fast.conformal.observer import Shape
 from picp_fast.conformal.probe import Probe
 from picp_fast.physics import STORABLE, arguments
 
@@ -40,6 +41,8 @@ def write(path: PathLike, kind: str, stored: Stored) -> None:
                 "an instance of a frozen dataclass of numbers and tensors, marked @pf.conformal.storable"
             )
         calibration = replace(calibration, scale=None)  # type: ignore[arg-type]
+    if probe is not None and holds_code(describe(probe.ranges, {})):  # an input with objects of other kinds
+        probe = None
     tensors: dict[str, Tensor] = {}
     header = {
         "predictor": kind,
@@ -74,7 +77,7 @@ def read(path: PathLike, kind: str, code: Mapping[str, Any]) -> Stored:
         ) from error
 
 
-def stored_shape(path: PathLike) -> tuple[int, ...]:
+def stored_shape(path: PathLike) -> Shape:
     """(channels, *grid) of the samples that the file was calibrated on."""
     try:
         return tuple(FORMAT.read(path)[1]["calibration"]["arguments"]["shape"])

@@ -1,13 +1,14 @@
 """Samples that the quantile never sees, on which a method fits its scale."""
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import TypeVar, overload
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from picp_fast._utils.checks import refuse_no_samples
 from picp_fast.conformal.engine.batch import Batch
 from picp_fast.conformal.engine.ranks import Rational
 from picp_fast.conformal.engine.run import Run
@@ -17,7 +18,7 @@ from picp_fast.conformal.engine.store import Columns
 from picp_fast.conformal.evidence import Evidence
 from picp_fast.conformal.guarantees import Guarantee
 from picp_fast.conformal.leakage import hashes_of
-from picp_fast.conformal.observer import OUTPUTS, Observer
+from picp_fast.conformal.observer import OUTPUTS, Observer, Shape
 
 T = TypeVar("T")
 
@@ -38,12 +39,17 @@ class Tuning:
         samples: Indexed,
         alpha: Rational,
         guarantee: Guarantee,
-        check: Callable[[Batch], None] = lambda batch: None,
+        check: Callable[[Batch], object] = lambda batch: None,
     ) -> None:
         self.alpha, self.guarantee, self.group = alpha, guarantee, run.group
         self._run, self._observer, self._samples, self._hashes = run, observer, samples, list[np.ndarray]()
-        self._batches: Iterable[Batch]
-        self._store, self._batches = run.fill("tuning", samples, partial(self._outputs, check))
+        self._store, batches = run.fill("tuning", samples, lambda batch: observer.observe(batch, _outputs))
+        for batch in batches:
+            check(batch)
+            observer.check_shape(batch.y.shape[1:], batch.indices)  # a checkpoint may have spared the model
+            self._hashes.append(hashes_of(batch))
+        self._device = observer.agree(self.group)
+        refuse_no_samples(len(self))
 
     def __len__(self) -> int:
         return len(self._samples.ids)
@@ -58,18 +64,17 @@ class Tuning:
         It returns a tensor that leads with the sample axis, or a dict of them. Every process gets the same.
         """
         parts, ids, first = [], [], 0
-        batches, self._batches = self._batches, self._samples
-        for number, batch in enumerate(batches):
-            hashes, rows = hashes_of(batch), range(first, first := first + len(batch.y))
-            self._hashes += [hashes] * (number == len(self._hashes))
-            is_same = np.array_equal(hashes, self._hashes[number])  # a data set may draw its items anew
+        for batch, hashes in zip(self._samples, self._hashes, strict=True):
+            rows = range(first, first := first + len(batch.y))
+            is_same = np.array_equal(hashes_of(batch), hashes)  # a data set may draw its items anew
             result = self._observer.observe(batch, function, self._store.take(rows) if is_same else None)
             named = {"": result} if isinstance(result, Tensor) else result
             parts.append({name: values.to("cpu", copy=True) for name, values in named.items()})
             ids.append(batch.ids)
             self.group.poll()
-        device = self._observer.agree(self.group)
-        columns = {name: _on(values, device) for name, values in gathered(parts, ids, self.group).items()}
+        columns = {
+            name: _on(values, self._device) for name, values in gathered(parts, ids, self.group).items()
+        }
         return columns.get("", columns)
 
     def agreed(self, value: T) -> T:
@@ -94,32 +99,26 @@ class Tuning:
         return self._samples.ids
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        """(channels, *grid). It is known once a batch was read."""
-        assert self._observer.shape is not None
-        return self._observer.shape
+    def shape(self) -> Shape:
+        """(channels, *grid), with None on the grid's axes if the samples differ in size."""
+        return self._observer.band_shape
 
     @property
     def prescribed(self) -> Tensor | None:
-        """(*grid): the points whose value a boundary condition gives. Likewise."""
-        return self._observer.prescribed
+        """(*grid): the points whose value a boundary condition gives."""
+        return None if None in self.shape else self._observer.prescribed
 
     @property
     def hashes(self) -> np.ndarray:
         """Of all processes' samples."""
-        if not any(self.group.gather(bool(self._hashes))):
-            self.gather(lambda evidence: {})
         return np.concatenate([part for parts in self.group.gather(self._hashes) for part in parts])
 
     def close(self) -> None:
         self._run.release(self._store)
 
-    def _outputs(self, check: Callable[[Batch], None], batch: Batch) -> Columns:
-        def outputs(evidence: Evidence) -> Columns:
-            return {name: values for name in OUTPUTS if (values := getattr(evidence, name)) is not None}
 
-        check(batch)
-        return self._observer.observe(batch, outputs)
+def _outputs(evidence: Evidence) -> Columns:
+    return {name: values for name in OUTPUTS if (values := getattr(evidence.field, name)) is not None}
 
 
 def _on(values: Tensor, device: torch.device) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from picp_fast._utils.checks import checked_count
 from picp_fast._utils.group import ALONE
 from picp_fast._utils.hashes import bytes_of
+from picp_fast._utils.inputs import mapped
 from picp_fast._utils.seeding import seeded
 from picp_fast.conformal.band import Band
 from picp_fast.conformal.engine.batch import Data
@@ -41,7 +42,7 @@ class Sampler(nn.Module):
         """mean ± z σ, as if errors were Gaussian. Nothing is calibrated, so nothing is promised."""
         z = NormalDist().inv_cdf(1 - float(exact_alphas(alpha)[0]) / 2)
         with inference(self):
-            mean, sigma = self.moments(x.to(device_of(self)))
+            mean, sigma = self.moments(mapped(x, lambda values: values.to(device_of(self))))
         return Band(mean, mean, mean - z * sigma, mean + z * sigma)
 
     def evaluate(
@@ -104,6 +105,8 @@ class MCDropout(Sampler):
         self.passes, self.seed = state.tolist()
 
     def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if not isinstance(x, Tensor):
+            raise TypeError(f"MC dropout needs x to be one tensor, got {type(x).__name__}")
         with inference(self.model):
             for layer in dropout_layers(self.model.modules()):
                 layer.train()

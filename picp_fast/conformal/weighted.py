@@ -1,7 +1,6 @@
 """Weighted conformal prediction (Tibshirani et al., 2019), for a known shift in the inputs' distribution."""
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
@@ -10,10 +9,13 @@ import torch
 from torch import Tensor
 
 from picp_fast._utils.checks import refuse_samples
+from picp_fast._utils.inputs import as_tensor
 from picp_fast.conformal.engine.quantile import Pool, quantile
 from picp_fast.conformal.engine.ranks import Rational
+from picp_fast.conformal.engine.scores import Scores
 from picp_fast.conformal.evidence import Evidence
 from picp_fast.conformal.guarantees import Pooling
+from picp_fast.conformal.levels import warn_of_infinity
 from picp_fast.conformal.models import Model
 from picp_fast.conformal.predictor import ConformalPredictor
 from picp_fast.ops.histogram import keys_of
@@ -87,52 +89,57 @@ class WeightedPredictor(ConformalPredictor):
     def _parts(self) -> dict[str, Any]:
         return super()._parts | {"ratio": self.ratio}
 
-    def _weights(self, x: Tensor, indices: Sequence[int]) -> Tensor:
+    def _weights(self, x: Any, indices: Sequence[int]) -> Tensor:
         with torch.no_grad():
-            ratios = self.ratio(x)
-        if not isinstance(ratios, Tensor) or ratios.shape != (len(x),):
+            ratios = as_tensor(self.ratio(x))
+        if not isinstance(ratios, Tensor) or ratios.shape != (len(indices),):
             found = tuple(ratios.shape) if isinstance(ratios, Tensor) else type(ratios).__name__
             raise ValueError(
-                f"ratio must return a tensor of shape ({len(x)},), one number a sample, got {found}"
+                f"ratio must return a tensor of shape ({len(indices)},), one number a sample, got {found}"
             )
         ratios = ratios.detach().cpu().to(torch.float64, copy=True)
-        refuse_samples(
-            ~(ratios.isfinite() & (ratios >= 0)), indices, "has a ratio that is negative, infinite or NaN"
-        )
+        problem = "has a ratio that is negative, infinite or NaN"
+        refuse_samples(~(ratios.isfinite() & (ratios >= 0)), indices, problem)
         return ratios
 
     def _find_q(
-        self, pooling: Pooling, pools: Sequence[Pool], tuning: Tensor | None, state: dict[str, Any]
+        self, pooling: Pooling, scores: Scores, tuning: Tensor | None, state: dict[str, Any]
     ) -> Tensor:
         """The calibration's own q is that of a sample with the mean ratio."""
-        weights, group = pools[0].weights, pools[0].group
-        assert weights is not None
-        counted = [weight for own in group.gather(weights.tolist()) for weight in own if weight]
-        if not counted:
+        pools = scores.pools(pooling.names)
+        state |= self._tabulated(pooling, pools)
+        return pooling.quantile(pools, self._alphas, state["total"] / scores.count)
+
+    def _tabulated(self, pooling: Pooling, pools: Sequence[Pool]) -> dict[str, Any]:
+        assert pools[0].weights is not None
+        if not (total := math.fsum(chain(*pools[0].group.gather(pools[0].weights.tolist())))):
             raise ValueError("ratio is zero for every calibration sample, so none is like the new inputs")
         lowest = max(pooling.levels(self._alphas, pools[0].shape[0]))
-        state |= {"tails": [_Tail.of(pool, lowest) for pool in pools], "total": math.fsum(counted)}
-        return pooling.quantile(pools, self._alphas, state["total"] / len(counted))
+        return {"tails": [_Tail.of(pool, lowest) for pool in pools], "total": total}
 
-    def _threshold(self, evidence: Evidence, level: int) -> Tensor:
-        ratios, pooling = self._weights(evidence.x, evidence.indices), self._pooling
-        alpha = float(pooling.levels(self._alphas, self.calibration.shape[0])[level])
-        if (ratios * (1 - alpha) * _ROUNDING > alpha * self._total).any():
-            warnings.warn(
-                "the quantile is infinite for a sample whose ratio is too large beside those of the "
-                "calibration samples: calibrate on more samples that are like it",
-                stacklevel=2,
+    def _threshold(self, evidence: Evidence, alpha: Rational) -> Tensor:
+        if alpha > max(self._alphas):
+            raise ValueError(
+                f"alpha={float(alpha):g} was not calibrated: expected at most {max(self.alphas):g}"
             )
-        return pooling.widest([tail.quantile(alpha, ratios) for tail in self._tails])
+        ratios, channels = self._weights(evidence.x, evidence.indices), evidence.prediction.shape[1]
+        level = float(self._pooling.levels([alpha], channels)[0])
+        if (ratios * (1 - level) * _ROUNDING > level * self._total).any():
+            warn_of_infinity(
+                "a sample's ratio is too large beside those of the calibration samples. Calibrate on more "
+                "samples that are like it"
+            )
+        return self._pooling.widest([tail.quantile(level, ratios) for tail in self._tails])
 
     def _state(self) -> dict[str, Any]:
         return {"tails": self._tails, "total": self._total}
 
     def _restore(self, state: dict[str, Any]) -> None:
-        super()._restore(state)
-        pooling = self._pooling
+        super()._restore({})
         if "scores" in state:  # version 1 held them all
-            columns, has_gaps = pooling.pool(state["scores"], state.get("mask")), "mask" in state
-            pools = [Pool.of(columns[name], has_gaps, state["ratios"].double()) for name in pooling.names]
-            self._find_q(pooling, pools, None, state := {})
+            columns = self._pooling.pool(state["scores"], state.get("mask"))
+            pools = [
+                Pool.of(scores, "mask" in state, state["ratios"].double()) for scores in columns.values()
+            ]
+            state = self._tabulated(self._pooling, pools)
         self._tails, self._total = [_Tail(*tail) for tail in state["tails"]], state["total"]

@@ -1,4 +1,4 @@
-"""The conformal quantile in exact arithmetic, and a physics with prescribed points."""
+"""The conformal quantile in exact arithmetic, simulated promises, and a physics with prescribed points."""
 
 import math
 from fractions import Fraction
@@ -34,6 +34,27 @@ def by_definition(samples, alpha, guarantee, weights=None, weight=1):
     ordered = [sorted(s for s in row if not math.isnan(s)) for row in samples]
     gamma = 1 if guarantee == "simultaneous" else Fraction(7, 10)  # that of GUARANTEES
     return reach([[row[math.ceil(gamma * len(row)) - 1]] for row in ordered])
+
+
+def errors(*shape, points=32):
+    """Most of a sample's error is one number that all its points share."""
+    return 0.95 * torch.randn(*shape, 1) + 0.3 * torch.randn(*shape, points)
+
+
+def mean_and_noise(trials):
+    """The mean coverage of some trials, and three standard errors of it."""
+    spread, mean = torch.std_mean(torch.stack([covered.float().mean() for covered in trials]))
+    return mean.item(), 3 * spread.item() / math.sqrt(len(trials))
+
+
+def assert_kept(trials, samples, tolerance=0):
+    """Valid and tight, at α = 0.1. `tolerance` is for the noise of test samples that all trials share."""
+    mean, noise = mean_and_noise(trials)
+    assert 0.9 - noise - tolerance <= mean <= 0.9 + 1 / (samples + 1) + noise + tolerance
+
+
+def assert_missed(trials):
+    assert sum(mean_and_noise(trials)) < 0.9
 
 
 class Boundary:

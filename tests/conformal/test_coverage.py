@@ -6,13 +6,9 @@ import pytest
 import torch
 
 import picp_fast as pf
+from tests.conformal.support import errors
 
 ALPHA, POINTS = 0.1, 32
-
-
-def errors(*shape):
-    """Most of a sample's error is one number that all its points share."""
-    return 0.95 * torch.randn(*shape, 1) + 0.3 * torch.randn(*shape, POINTS)
 
 
 def simulate(trial, trials):

@@ -164,8 +164,7 @@ def test_several_levels_from_one_calibration():
     both = calibrated(x, y, alpha=[0.2, 0.1], lam=1.0)
     assert torch.equal(both.predict(x).upper, calibrated(x, y, alpha=0.2, lam=1.0).predict(x).upper)
     assert both.evaluate(x, y, alpha=1 - 0.9) == calibrated(x, y, alpha=0.1, lam=1.0).evaluate(x, y)
-    with pytest.raises(ValueError, match=r"not calibrated: expected one of \[0.2, 0.1\]"):
-        both.predict(x, alpha=0.3)
+    assert torch.equal(both.predict(x, 1 / 3).upper, calibrated(x, y, alpha=1 / 3, lam=1.0).predict(x).upper)
 
 
 def test_predictions_that_are_already_computed_stand_in_for_the_model():
@@ -299,10 +298,14 @@ X = Y = torch.arange(80.0).view(20, 1, 4)
         (lambda: calibrated(X), TypeError, "y is missing"),
         (lambda: calibrated([]), ValueError, "no samples"),
         (lambda: calibrated([{"a": X, "u": Y}]), TypeError, "got {'a': 'Tensor', 'u': 'Tensor'}"),
-        (lambda: calibrated(X.numpy(), Y.numpy()), TypeError, "expected tensors"),
+        (lambda: calibrated(X.tolist(), Y.tolist()), TypeError, "expected tensors"),
         (lambda: calibrated(X, Y[1:]), ValueError, r"got \(20, 1, 4\) and \(19, 1, 4\)"),
         (lambda: calibrated(X, Y[:, 0], lam=1), ValueError, "y must have the prediction's shape"),
-        (lambda: calibrated([(X, Y), (X[..., 1:], Y[..., 1:])], lam=1), ValueError, "one grid only"),
+        (
+            lambda: calibrated([(X, Y), (X[..., 1:], Y[..., 1:])], lam=1, guarantee="pointwise"),
+            ValueError,
+            "one grid only",
+        ),
         (lambda: calibrated(X, Y, lam=1).predict(X[..., 1:]), ValueError, "one grid only"),
     ],
 )

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDatas
 
 import picp_fast as pf
 from picp_fast._utils import group
+from picp_fast.conformal import levels
 from picp_fast.conformal.engine import checkpoint
 from tests.conformal.processes import in_group
 from tests.conformal.support import GUARANTEES
@@ -122,7 +123,7 @@ def outcomes(rank, size, **options):
 
 
 def in_a_group(rank, size):
-    seen = []
+    seen, levels._FINE = [], levels._FINE[:2]  # each level takes as long again
     predictor = pf.ConformalPredictor(lambda x: seen.append(len(x)) or 0 * x, method="standard")
     predictor.calibrate(forms(rank, size)["sampler"](), distributed=True)
     count = sum(seen)
@@ -186,7 +187,12 @@ def failures(rank, size):
             distributed=True,
         ),
         error_of(standard.calibrate, iter([(x, y)]), distributed=True),
-        error_of(standard.calibrate, x[..., rank:], y[..., rank:], distributed=True),
+        error_of(
+            pf.ConformalPredictor(torch.zeros_like, method="standard", guarantee="pointwise").calibrate,
+            x[..., rank:],
+            y[..., rank:],
+            distributed=True,
+        ),
         error_of(standard.calibrate, [], distributed=True),
         error_of(pf.ConformalPredictor(ddp, method="standard").calibrate, x[:20], y[:20], distributed=True),
         error_of(standard.calibrate(x, y, distributed=True).evaluate, x, bad, distributed=True),
@@ -205,8 +211,8 @@ def test_an_error_on_one_rank_ends_all_with_its_message_and_the_group_lives_on(t
             "ValueError: all processes need the same model, but ranks 0 and 1 differ",
             "ValueError: several processes were given the same batches, which would count twice: give each "
             'its own part, number the samples by "index", or pass a data set',
-            "ValueError: the processes have samples of shape (2, 38) and (2, 39): a calibration holds for "
-            "one grid only",
+            "ValueError: the processes have samples of shape (2, 38) and (2, 39): this calibration holds "
+            "for one grid only",
             "ValueError: the data hold no samples: expected at least one (an iterator can be read only once)",
             None,
             f"FieldError: {where}sample 40 has a NaN or an infinity in its y",

@@ -162,7 +162,7 @@ def test_errors_name_the_sample_by_its_place_in_the_data_set():
         predictor().calibrate(DataLoader(Lazy(x, y), 8, shuffle=True))
     ragged = [sample[:, 1:] if index == 37 else sample for index, sample in enumerate(x)]
     with pytest.raises(pf.conformal.FieldError, match=r"sample 37 has the shape \(1, 19\)"):
-        predictor(lam=1.0).calibrate(Lazy(ragged, ragged))
+        predictor(lam=1.0, guarantee="pointwise").calibrate(Lazy(ragged, ragged))
 
 
 def test_the_relative_error_is_that_of_each_sample_within_its_mask():

@@ -4,23 +4,19 @@ Nothing here knows of models, methods or guarantees.
 """
 
 from picp_fast.conformal.engine.batch import Data, check_prediction
-from picp_fast.conformal.engine.quantile import Pool
-from picp_fast.conformal.engine.ranks import exact, exact_alphas
+from picp_fast.conformal.engine.ranks import exact_alphas
 from picp_fast.conformal.engine.run import Progress, Run
 from picp_fast.conformal.engine.samples import samples_of
-from picp_fast.conformal.engine.scores import gathered
-from picp_fast.conformal.engine.store import MEMORY_LIMIT, Columns
+from picp_fast.conformal.engine.scores import Scores
+from picp_fast.conformal.engine.store import MEMORY_LIMIT
 
 __all__ = [
     "MEMORY_LIMIT",
-    "Columns",
     "Data",
-    "Pool",
     "Progress",
     "Run",
+    "Scores",
     "check_prediction",
-    "exact",
     "exact_alphas",
-    "gathered",
     "samples_of",
 ]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from picp_fast._utils.checks import refuse_samples
+from picp_fast._utils.masks import expanded
 from picp_fast.conformal.engine.arithmetic import flat
 
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -30,18 +31,10 @@ def refuse_empty_masks(mask: Tensor, indices: Sequence[int] | np.ndarray) -> Non
     refuse_samples(has_points == 0, indices, "has a channel with no point in its mask")
 
 
-def checked_mask(mask: object, shape: Sequence[int]) -> Tensor:
-    """`mask` expanded to `shape`, which is (samples, ...). It has all of those axes, or the last ones."""
-    if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
-        found = getattr(mask, "dtype", type(mask).__name__)
-        raise TypeError(f"mask must be a bool tensor, true where a point counts, got {found}")
-    if mask.ndim == len(shape):
-        fits = all(size in (1, full) for size, full in zip(mask.shape, shape, strict=True))
-    else:
-        fits = mask.shape in (tuple(shape)[1:], tuple(shape)[2:])
-    if not fits:
-        raise ValueError(
-            f"mask must have the shape {tuple(shape)}, with 1 on any axis that shares it, or the shape of "
-            f"the grid, got {tuple(mask.shape)}"
-        )
-    return mask.expand(*shape)
+def checked_weights(weights: object, shape: Sequence[int]) -> Tensor:
+    """Shaped as a mask may be, or (samples, *grid). They come back with a sample axis and a channel axis."""
+    if not isinstance(weights, Tensor) or weights.is_complex():
+        raise TypeError(f"point_weights must be a tensor of real numbers, got {type(weights).__name__}")
+    weights = weights[:, None] if weights.shape == (shape[0], *shape[2:]) else weights
+    is_shared = weights.ndim < len(shape) - 1 or weights.shape[1 - len(shape)] == 1
+    return expanded(weights, shape, "point_weights")[:, : 1 if is_shared else None]

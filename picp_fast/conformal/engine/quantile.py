@@ -37,6 +37,7 @@ class Pool(NamedTuple):
     weights: Tensor | None = None  # of this process's samples: float64, on the CPU
     group: Group = ALONE
     room: int = 1 << 62  # bytes of scores to hold at once
+    about: str = ""  # which samples these are, for a warning
 
     @staticmethod
     def of(scores: Tensor, has_gaps: bool = False, weights: Tensor | None = None) -> "Pool":
@@ -47,17 +48,41 @@ class Pool(NamedTuple):
         return Pool(read, whole, tuple(shape), samples, points, block, has_gaps, weights)
 
 
-def quantile(pool: Pool, alphas: Sequence[Rational], new_weight: float = 1.0) -> Tensor:
+class _Goals(NamedTuple):
+    """For each level, the cumulative weight to reach. One more than there is means an infinite q."""
+
+    alphas: Sequence[Rational]
+    new: int  # the new sample's weight
+    warned: Sequence[Rational]
+    about: str
+
+    def of(self, total: int, unit: int = 1) -> list[int]:
+        """For samples with that `total` weight, in parts of 1/unit."""
+        for alpha in self.warned:
+            if 0 < total < rank_of(alpha, total + self.new):
+                warnings.warn(
+                    f"the quantile is infinite: alpha={float(alpha):g} needs at least "
+                    f"{math.ceil(1 / alpha) - 1} calibration samples, "
+                    f"got {total / self.new:.12g}{self.about}",
+                    stacklevel=2,
+                )
+        goals = (rank_of(alpha, (total + self.new) * unit) for alpha in self.alphas)
+        return [max(min(goal, total * unit + 1), 1) for goal in goals]
+
+
+def quantile(
+    pool: Pool, alphas: Sequence[Rational], new_weight: float = 1.0, warned: int | None = None
+) -> Tensor:
     """(levels, *rows): the least score whose cumulative weight reaches 1 - α of all samples' and a new one's.
 
     In each row, a sample's scores share its weight equally. If the new sample's weight is needed to get
-    there, q is infinite, with a warning. A row in which no sample counts gets a NaN.
+    there, q is infinite, with a warning for the first `warned` levels. A row without scores gets a NaN.
     """
     weights, new = _whole_weights(pool, new_weight)
-    rows = math.prod(pool.shape)
+    rows, goals = math.prod(pool.shape), _Goals(alphas, new, alphas[:warned], pool.about)
     width = pool.room // (pool.like.itemsize * (pool.samples * pool.points + _NUMBERS_PER_ROW))
     tiles = [slice(first, min(first + (width or 1), rows)) for first in range(0, rows, width or 1)]
-    parts = [_select(pool, tile, width > 0, weights, new, alphas) for tile in tiles]
+    parts = [_select(pool, tile, width > 0, weights, goals) for tile in tiles]
     q = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
     return q.view(len(alphas), *pool.shape) + 0.0  # zero has no sign
 
@@ -74,14 +99,12 @@ def _whole_weights(pool: Pool, new_weight: float) -> tuple[Tensor | None, int]:
     return torch.tensor(whole, dtype=torch.int64), round(Rational(new_weight) * Rational(2) ** shift)
 
 
-def _select(
-    pool: Pool, rows: slice, fits: bool, weights: Tensor | None, new: int, alphas: Sequence[Rational]
-) -> Tensor:
+def _select(pool: Pool, rows: slice, fits: bool, weights: Tensor | None, goals: _Goals) -> Tensor:
     """The quantiles of some rows. If they do not fit in memory, there is only one."""
     held, count = _joined(pool.read(rows)) if fits else [], rows.stop - rows.start
     is_at_hand = len(held) == pool.group.size == 1 and weights is None
     if is_at_hand and not pool.has_gaps:
-        return _by_rank(held[0], len(held[0]), held[0].shape[2], new, alphas)
+        return _by_rank(held[0], len(held[0]), held[0].shape[2], goals)
 
     like = pool.like.new_empty(0, count, dtype=torch.promote_types(pool.like.dtype, torch.float32))
 
@@ -96,7 +119,7 @@ def _select(
         counts, points = sizes.sum(0), int(sizes.max())
         samples = int(sizes.count_nonzero(0).max())
         if samples and ((counts == samples * points) | (counts == 0)).all():
-            q = _by_rank(next(iter(blocks(slice(None)))), samples, points, new, alphas)
+            q = _by_rank(next(iter(blocks(slice(None)))), samples, points, goals)
             return q.masked_fill_(counts == 0, math.nan)
 
     if weights is not None:
@@ -106,12 +129,12 @@ def _select(
     )
     if pool.points == 1:
         scores = torch.cat([like, *(block[..., 0] for block in blocks(slice(None)))])
-        q = _by_comparison(scores, weights, totals, new, alphas, pool.group)
+        q = _by_comparison(scores, weights, totals, goals, pool.group)
     else:
-        q = like.new_empty(len(alphas), count)
+        q = like.new_empty(len(goals.alphas), count)
         for row, total in enumerate(totals.tolist()):
             own = partial(blocks, slice(row, row + 1))
-            q[:, row] = _by_histograms(own, sizes[:, row], weights, total, new, alphas, like, pool.group)
+            q[:, row] = _by_histograms(own, sizes[:, row], weights, total, goals, like, pool.group)
     return q.masked_fill_(totals == 0, math.nan)
 
 
@@ -127,47 +150,35 @@ def _sizes(block: Tensor, has_gaps: bool) -> Tensor:
     return block.new_full(block.shape[:2], block.shape[2], dtype=torch.int32)
 
 
-def _goal(alpha: Rational, total: int, new: int, unit: int = 1) -> int:
-    """The cumulative weight to reach, in parts of 1/unit. One more than there is means an infinite q."""
-    goal = rank_of(alpha, (total + new) * unit)
-    if 0 < total * unit < goal:
-        warnings.warn(
-            f"the quantile is infinite: alpha={float(alpha):g} needs at least {math.ceil(1 / alpha) - 1} "
-            f"calibration samples, got {total / new:.12g}",
-            stacklevel=2,
-        )
-    return max(min(goal, total * unit + 1), 1)
-
-
-def _by_rank(block: Tensor, samples: int, points: int, new: int, alphas: Sequence[Rational]) -> Tensor:
+def _by_rank(block: Tensor, samples: int, points: int, goals: _Goals) -> Tensor:
     """All scores weigh the same and are at hand, so one read is enough. A NaN among them gives a NaN."""
-    goals = [_goal(alpha, samples, new, points) for alpha in alphas]
-    ranks = [min(goal, samples * points) for goal in goals]
+    wanted = goals.of(samples, points)
+    ranks = [min(goal, samples * points) for goal in wanted]
     if block.shape[2] == 1:
         q = kth_value(block[..., 0], ranks, 0)
     else:
         q = kth_value(block.transpose(0, 1).flatten(1), ranks, 1)
-    for level in (level for level, rank in enumerate(ranks) if rank < goals[level]):
+    for level in (level for level, rank in enumerate(ranks) if rank < wanted[level]):
         q[level] = q[level].clamp_min(math.inf)
     return q
 
 
 def _by_comparison(
-    scores: Tensor, weights: Tensor | None, totals: Tensor, new: int, alphas: Sequence[Rational], group: Group
+    scores: Tensor, weights: Tensor | None, totals: Tensor, goals: _Goals, group: Group
 ) -> Tensor:
     """For (samples, rows), with one score of each sample in a row: a bisection, side by side in all rows."""
     keys, (distinct, kind) = keys_of(scores), totals.cpu().unique(return_inverse=True)
-    goals = torch.tensor([[_goal(alpha, total, new) for total in distinct.tolist()] for alpha in alphas])
-    goals, holds = goals[:, kind].to(keys.device), torch.empty_like(keys)
+    wanted = torch.tensor([*map(goals.of, distinct.tolist())])
+    wanted, holds = wanted.T[:, kind].to(keys.device), torch.empty_like(keys)
 
     def weight_through(pivot: Tensor) -> Tensor:
         torch.le(keys, pivot, out=holds)  # comparisons are vectorised only into their operands' type
         return holds.sum(0, dtype=holds.dtype) if weights is None else (holds * weights[:, None]).sum(0)
 
-    low, high = (end.expand_as(goals) for end in keys_of(scores.new_tensor([-math.inf, math.inf])))
+    low, high = (end.expand_as(wanted) for end in keys_of(scores.new_tensor([-math.inf, math.inf])))
     for _ in range(8 * keys.itemsize):
         middle = (low & high) + ((low ^ high) >> 1)  # cannot overflow
-        reached = group.sum(torch.stack([*map(weight_through, middle)])) >= goals
+        reached = group.sum(torch.stack([*map(weight_through, middle)])) >= wanted
         low, high = low.where(reached, middle + 1), middle.where(reached, high)
     return values_of(high)
 
@@ -177,8 +188,7 @@ def _by_histograms(
     sizes: Tensor,
     weights: Tensor | None,
     total: int,
-    new: int,
-    alphas: Sequence[Rational],
+    goals: _Goals,
     like: Tensor,
     group: Group,
 ) -> Tensor:
@@ -190,12 +200,12 @@ def _by_histograms(
     kinds = {pair: kind for kind, pair in enumerate(sorted(set().union(*group.gather(set(pairs)))))}
     unit = math.lcm(*(size for _, size in kinds if size))
     shares = [weight * unit // size if size else 0 for weight, size in kinds]
-    lacking = [_goal(alpha, total, new, unit) for alpha in alphas]
+    lacking = goals.of(total, unit)
     lows = {
         level: -(1 << 8 * like.itemsize - 1) for level, goal in enumerate(lacking) if goal <= total * unit
     }
     members = like.new_tensor([kinds[pair] for pair in pairs], dtype=torch.int64)
-    shift, room = 8 * like.itemsize, min(_MOST_COUNTS // len(alphas), sum(size for _, size in pairs))
+    shift, room = 8 * like.itemsize, min(_MOST_COUNTS // len(lacking), sum(size for _, size in pairs))
     step = min(max((max(group.gather(room)) // len(kinds)).bit_length() - 1, _FEWEST_BITS), _MOST_BITS)
     while shift and lows:
         bits = min(step, shift)
@@ -212,7 +222,7 @@ def _by_histograms(
             place = bisect_left(range(1 << bits), lacking[level], key=weight_through)
             lows[level] += place << shift
             lacking[level] -= weight_through(place - 1) if place else 0
-    q = like.new_full((len(alphas),), math.inf)
+    q = like.new_full((len(lacking),), math.inf)
     q[[*lows]] = values_of(keys_of(q).new_tensor([*lows.values()]))
     return q
 

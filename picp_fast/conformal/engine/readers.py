@@ -66,5 +66,5 @@ def dataset_reader(dataset: Any, mask: Tensor | None, loader: DataLoader[Any] | 
 def _collated(items: list[Any]) -> list[Any]:
     try:
         return [default_collate(items)]
-    except RuntimeError:  # their shapes differ
+    except (RuntimeError, ValueError):  # their shapes differ
         return [default_collate([item]) for item in items]

@@ -8,6 +8,7 @@ from itertools import chain
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
@@ -78,14 +79,16 @@ def samples_of(
     """From tensors, a data set of samples, or an iterable of batches. `mask` serves those that have none."""
     if batch_size is not None:
         batch_size = checked_count("batch_size", batch_size)
-    if y is None and (x is None or isinstance(x, Tensor)):
+    if y is None and (x is None or isinstance(x, Tensor | np.ndarray)):
         raise TypeError("y is missing: pass the tensors x and y, or one iterable of (x, y) batches")
     if y is None and prediction is not None:
         raise TypeError('prediction= goes with the tensors x and y: a batch holds its own, as "prediction"')
     data: Any = x
     if y is not None:
         data = [{"x": x, "y": y, "prediction": prediction}]
-    elif isinstance(x, Mapping) or (isinstance(x, tuple | list) and x and isinstance(x[0], Tensor)):
+    elif isinstance(x, Mapping) or (
+        isinstance(x, tuple | list) and x and isinstance(x[-1], Tensor | np.ndarray)
+    ):
         data = [x]
 
     indices: Sequence[int]
@@ -107,15 +110,17 @@ def samples_of(
 
 def stored(stream: Iterator[Batch], store: Store, group: Group) -> Indexed:
     """Reads a stream to its end, into the store. Its batches stay as large as they were."""
-    rows, indices, offset = list[range](), list[int](), 0
+    rows, outlines, indices, offset = list[range](), list[Batch](), list[int](), 0
     for batch in stream:
         rows.append(range(len(store), len(store) + store.append(batch.tensors).rows))
         indices += batch.indices
-        device, offset = batch.x.device, batch.offset
+        outlines.append(batch.map(lambda values: values.new_empty(len(values), 0), ()))
+        offset = batch.offset
         group.poll()
 
     def load(number: int) -> Batch:
-        return as_batch({name: values.to(device) for name, values in store.take(rows[number]).items()})
+        columns = iter(store.take(rows[number]).values())
+        return outlines[number]._replace(offset=0).map(lambda like: next(columns).to(like.device), ())
 
     read = batch_reader(load, [*map(len, rows)], {index: place for place, index in enumerate(indices)})
     batch_size = max(map(len, rows), default=1)
@@ -139,7 +144,7 @@ def _shared(samples: Indexed, data: Any, group: Group) -> Indexed:
     """Processes with the same data share the work on them. Different data follow each other by rank."""
     length = len(data.dataset if isinstance(data, DataLoader) else samples.indices)  # type: ignore[arg-type]
     probes = samples.read([0, 0, length // 2, length - 1] if length else [], 1)
-    found = [(max(batch.x.numel(), batch.y.numel()), batch.checksums({})) for batch in probes]
+    found = [(batch.sample_size, batch.checksums({})) for batch in probes]
     is_random = found[:1] != found[1:2]
     everyone = group.gather(((length, None if is_random or _is_padded(data) else found), samples.indices))
     identities = [identity for identity, _ in everyone]

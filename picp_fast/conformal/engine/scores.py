@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from copy import copy
 from functools import partial, reduce
 
 import numpy as np
@@ -31,6 +32,8 @@ def gathered(parts: Sequence[Columns], ids: Ids, group: Group) -> Columns:
     order = torch.from_numpy(first_rows(ids, group)[0])
     everyone = group.gather([{name: values.cpu() for name, values in part.items()} for part in parts])
     parts = [part for theirs in everyone for part in theirs]
+    for name in parts[0]:
+        one_grid({part[name].shape[1:] for part in parts}, "joining these tensors")
     return {name: torch.cat([part[name] for part in parts])[order] for name in parts[0]}
 
 
@@ -39,28 +42,62 @@ class Scores:
 
     def __init__(self, store: Store, group: Group) -> None:
         self.store, self.group, self.device = store, group, group.device
-        self.ids, self._weights = list[np.ndarray](), list[np.ndarray]()
+        self._ids, self._weights, self._labels = list[np.ndarray](), list[np.ndarray](), list[np.ndarray]()
         self._has_gaps = self._has_weights = False
+        self._counted: tuple[np.ndarray, int] | None = None
 
-    def note(self, ids: np.ndarray, has_gaps: bool, weights: Tensor | None = None) -> None:
-        """Of the samples that were last appended. `weights` are float64, on the CPU."""
-        self.ids.append(ids)
+    def note(
+        self, ids: np.ndarray, has_gaps: bool, weights: Tensor | None = None, labels: Tensor | None = None
+    ) -> None:
+        """Of the samples that were last appended. `weights` are float64, and `labels` name their groups."""
+        self._ids.append(ids)
         self._weights.append(np.ones(len(ids)) if weights is None else weights.numpy())
-        self._has_gaps |= has_gaps
-        self._has_weights |= weights is not None
-
-    def pools(self, names: Sequence[str]) -> tuple[list[Pool], int]:
-        """Those columns, and the number of samples. A repeated sample has the weight zero."""
-        store, group = self.store, self.group
-        first, own = first_rows(self.ids, group)
-        kinds = {name: {segment.layout[name] for segment in store.segments} for name in names}
-        counts, gaps, weighted, rooms, kinds_by_rank = zip(
-            *group.gather((len(store), self._has_gaps, self._has_weights, store.block_bytes, kinds)),
-            strict=True,
+        self._labels += [] if labels is None else [labels.numpy()]
+        self._has_gaps, self._has_weights = (
+            self._has_gaps or has_gaps,
+            self._has_weights or weights is not None,
         )
-        weights = None
-        if any(weighted) or len(first) < sum(counts):
-            weights = torch.from_numpy(np.concatenate([np.ones(0), *self._weights]) * np.isin(own, first))
+        self._counted = None
+
+    @property
+    def count(self) -> int:
+        """Of all processes' samples."""
+        return self._first()[1]
+
+    @property
+    def labels(self) -> list[int]:
+        """Of all groups that have samples, rising."""
+        is_first = self._first()[0]
+        own = {*np.concatenate(self._labels)[is_first].tolist()} if self._labels else set()
+        return sorted(set().union(*self.group.gather(own)))
+
+    def kept(self) -> "Scores":
+        """These scores, if they are in memory, for after the store is closed."""
+        twin = copy(self)
+        twin.store = copy(self.store)
+        return twin
+
+    def pools(self, names: Sequence[str], label: int | None = None) -> list[Pool]:
+        """Those columns, of all samples or of one group's."""
+        store, group, counts = self.store, self.group, self._first()[0]
+        if label is not None and self._labels:
+            counts = counts & (np.concatenate(self._labels) == label)
+        ends = (
+            [0, len(counts)]
+            if counts.all()
+            else np.flatnonzero(np.diff(counts, prepend=False, append=False)).tolist()
+        )
+        runs = [*map(range, ends[::2], ends[1::2])]
+        if any(name not in segment.layout for segment in store.segments for name in names):
+            raise ValueError(
+                "the physics names prescribed points for some samples only: expected all or none"
+            )
+        kinds = {name: {segment.layout[name] for segment in store.segments} for name in names}
+        own = sum(map(len, runs)), self._has_gaps, self._has_weights, store.block_bytes, kinds
+        samples, gaps, weighted, rooms, kinds_by_rank = zip(*group.gather(own), strict=True)
+        weights = (
+            torch.from_numpy(np.concatenate([np.ones(0), *self._weights])[counts]) if any(weighted) else None
+        )
 
         pools = []
         for name in names:
@@ -68,33 +105,43 @@ class Scores:
             shape, points = one_grid({shape[:-1] for shape in shapes}), max(shape[-1] for shape in shapes)
             like = torch.empty(0, dtype=reduce(torch.promote_types, dtypes), device=self.device)
             # Scores that the kernels can read where they lie need no room.
-            is_plain = group.size == len(store.segments) == len(names) == 1 and 1 in (
-                math.prod(shape),
-                points,
-            )
+            is_plain = group.size == len(store.segments) == len(names) == len(runs) == 1
             is_plain &= store.file is None and like.is_cpu and weights is None and not any(gaps)
-            room = 1 << 62 if is_plain else min(rooms)
-            read, whole = partial(self._read, name, like, room), partial(self._whole, name)
-            pools.append(Pool(read, whole, shape, max(counts), points, like, any(gaps), weights, group, room))
-        return pools, len(first)
+            room = 1 << 62 if is_plain and 1 in (math.prod(shape), points) else min(rooms)
+            read, whole = partial(self._read, name, runs, like, room), partial(self._whole, name)
+            about = "" if label is None else f" in group {label}"
+            pools.append(
+                Pool(read, whole, shape, max(samples), points, like, any(gaps), weights, group, room, about)
+            )
+        return pools
+
+    def _first(self) -> tuple[np.ndarray, int]:
+        """Whether each of this process's samples is the first with its id, and how many are, of all."""
+        if self._counted is None or self.group.size > 1:
+            first, own = first_rows(self._ids, self.group)
+            is_first = np.zeros(max(own.stop, first.max() + 1), bool)
+            is_first[first] = True
+            self._counted = is_first[own.start : own.stop], len(first)
+        return self._counted
 
     def _whole(self, name: str) -> Tensor:
         shapes = {segment.layout[name][1] for segment in self.store.segments}
         one_grid(set().union(*self.group.gather(shapes)))
         parts = [{name: block} for block in self.store.read(name, range(len(self.store)))]
         own = parts if self.group.size == 1 else [{name: part[name].clone()} for part in parts]
-        return gathered(own, self.ids, self.group)[name].to(self.device)
+        return gathered(own, self._ids, self.group)[name].to(self.device)
 
-    def _read(self, name: str, like: Tensor, room: int, rows: slice) -> Iterator[Tensor]:
-        for segment in self.store.segments:
-            samples, points = range(segment.first, segment.first + segment.rows), segment.layout[name][1][-1]
-            for block in self.store.read(name, samples, slice(rows.start * points, rows.stop * points), room):
+    def _read(
+        self, name: str, runs: Sequence[range], like: Tensor, room: int, rows: slice
+    ) -> Iterator[Tensor]:
+        for run in runs:
+            for block in self.store.read(name, run, rows, room):
                 self.group.poll()
-                yield block.to(like).view(len(block), -1, points)
+                yield block.to(like)
 
 
-def one_grid(shapes: set[tuple[int, ...]]) -> tuple[int, ...]:
+def one_grid(shapes: set[tuple[int, ...]], what: str = "this guarantee") -> tuple[int, ...]:
     if len(shapes) > 1:
-        grids = " and ".join(str(shape[1:]) for shape in sorted(shapes)[:2])
-        raise ValueError(f"this guarantee needs all samples on one grid, got {grids}")
+        grids = " and ".join(str(tuple(shape[1:])) for shape in sorted(shapes)[:2])
+        raise ValueError(f"{what} needs all samples on one grid, got {grids}")
     return next(iter(shapes))

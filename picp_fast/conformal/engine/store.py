@@ -3,12 +3,13 @@
 import math
 import os
 import tempfile
+import weakref
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from io import FileIO
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -102,17 +103,20 @@ class Store:
         return new
 
     def read(self, name: str, rows: range, part: slice | None = None, most: int = 0) -> Iterator[Tensor]:
-        """A column in blocks, or that `part` of its flattened values. They may be the store's own memory.
+        """A column in blocks, or as (samples, rows, last axis), that `part` of those rows.
 
-        A block has at most that many bytes, or one row. The default suits the memory limit.
+        A block has at most that many bytes, or one sample, and may be the store's own memory.
         """
         start = rows.start
         while start < rows.stop:
             segment = self.segments[bisect_right(self.segments, start, key=lambda s: s.first) - 1]
             (dtype, shape), place, pitch = segment.layout[name], segment.places[name], segment.pitch
             if part is not None:
-                place = place[part.start * dtype.itemsize : part.stop * dtype.itemsize]
-                shape = (len(place) // dtype.itemsize,)
+                size = shape[-1] * dtype.itemsize
+                place, shape = (
+                    place[part.start * size : part.stop * size],
+                    (part.stop - part.start, shape[-1]),
+                )
             skips = self.file is None or pitch - len(place) > _WORTH_SKIPPING
             count = max((most or self.block_bytes) // max(len(place) if skips else pitch, 1), 1)
             count = min(count, rows.stop - start, segment.first + segment.rows - start)
@@ -142,13 +146,14 @@ class Store:
         with naming(folder):
             if self.file is None:
                 folder.mkdir(parents=True, exist_ok=True)
-                file = tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115
+                file = cast(FileIO, tempfile.TemporaryFile(buffering=0, dir=folder))  # noqa: SIM115
                 try:
                     _write(file, self._held[: self.end], 0)
                 except OSError:
                     file.close()
                     raise
                 self.file, self._held = file, _NO_BYTES
+                weakref.finalize(self, file.close)
             step = max(self.block_bytes // new.pitch, 1)
             for first in range(0, new.rows, step):
                 raw = _bytes(min(step, new.rows - first) * new.pitch)
