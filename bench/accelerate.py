@@ -60,7 +60,8 @@ def compiled_contest(work: layers.Work, shape: Shape, device: torch.device) -> C
     model, x = neuraloperator(shape).to(device), torch.randn(shape.batch, 1, *shape.grid, device=device)
     fast, compiled = torch.compile(pf.accelerate(copy.deepcopy(model))), torch.compile(copy.deepcopy(model))
     originals = {"the original": work(model, x, False), "the original, compiled": work(compiled, x, False)}
-    return Contest(work(fast, x, False), originals)
+    # Compiled by torch 2.13, the original is 3e-3 away from its own eager result.
+    return Contest(work(fast, x, False), originals, unchecked=("the original, compiled",))
 
 
 def new_shapes_contest(shape: Shape, axis: str, device: torch.device) -> Contest:

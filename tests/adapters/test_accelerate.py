@@ -112,7 +112,6 @@ def test_inference_mode_and_threads(model, x):
     assert_all_replaced(fast)
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")  # which torch's own jvp calls
 def test_higher_and_forward_derivatives(model, x):
     def second(model):
         (slope,) = torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)

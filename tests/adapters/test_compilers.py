@@ -87,14 +87,14 @@ def test_export(model):
     assert not any(name in str(node.target) for node in program.graph.nodes for name in ("fft", "picp_fast"))
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit.trace", "ignore::torch.jit.TracerWarning:neuralop")
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning:neuralop")
 def test_trace(model):
     traced, x = torch.jit.trace(pf.accelerate(model), sample(2, (9, 8))), sample(5, (9, 8))
     assert relative_error(traced(x), model(x)) < 1e-5
     assert "aten::fft" not in str(traced.inlined_graph)
 
 
-@pytest.mark.filterwarnings("ignore:The tensor attributes? self.positional_embedding", "ignore:.*LeafSpec")
+@pytest.mark.filterwarnings("ignore:The tensor attributes? self.positional_embedding")
 def test_onnx(model):
     runtime = pytest.importorskip("onnxruntime")
     program = torch.onnx.export(
