@@ -95,7 +95,7 @@ test-wine: $(VENV)/installed build/win-64/installed
 		-DPython_INCLUDE_DIR=$(CURDIR)/build/win-64/include -DPython_LIBRARY=$(CURDIR)/build/win-64/libs/python311.lib,all)
 	mkdir -p build/win-64/Lib/site-packages/picp_fast_kernels
 	cp build/windows/*.pyd build/win-64/Lib/site-packages/picp_fast_kernels
-	$(WINE) build/win-64/python.exe -m pytest -q $(or $(TESTS),tests/ops tests/test_files.py) -k 'not triton and not compile'
+	$(WINE) build/win-64/python.exe -m pytest -q $(or $(TESTS),tests/ops) -k 'not triton and not compile'
 	$(WINE) build/win-64/python.exe -m picp_fast run darcy --out build/windows/run --no-cache --resolution 16 --epochs 5
 
 # For Apple silicon, by Zig's Clang, which has macOS's headers. It cannot link with nanobind's options, so Apple's

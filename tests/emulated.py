@@ -4,6 +4,7 @@ Calls are forwarded as they are, so nothing here knows a kernel's name or signat
 file as a script, and needs only NumPy.
 """
 
+import atexit
 import importlib
 import io
 import pickle
@@ -51,6 +52,7 @@ class Library:
         self._process = subprocess.Popen(
             [*shlex.split(command), __file__, folder, name], stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
+        atexit.register(self._process.communicate)  # which ends it
         self._lock = threading.Lock()
         self.never_called = set(self._receive())
 
