@@ -88,6 +88,7 @@ test-neon: $(VENV)/installed build/aarch64/installed
 	$(call test_build,neon,--emulator 'qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/bin/python3.11')
 
 # Windows' own Python and torch. Needs Clang, lld, g++-mingw-w64-x86-64-posix, wine and micromamba.
+# The test over all of float32 is left out, since MinGW's sine is wrong for huge arguments.
 test-wine: $(VENV)/installed build/win-64/installed
 	$(call build,windows,-DCMAKE_SYSTEM_NAME=Windows -DCMAKE_SYSTEM_PROCESSOR=AMD64 -DCMAKE_CXX_COMPILER=$(CLANG) \
 		-DCMAKE_CXX_COMPILER_TARGET=x86_64-w64-mingw32 -DCMAKE_RC_COMPILER=x86_64-w64-mingw32-windres \
@@ -95,7 +96,8 @@ test-wine: $(VENV)/installed build/win-64/installed
 		-DPython_INCLUDE_DIR=$(CURDIR)/build/win-64/include -DPython_LIBRARY=$(CURDIR)/build/win-64/libs/python311.lib,all)
 	mkdir -p build/win-64/Lib/site-packages/picp_fast_kernels
 	cp build/windows/*.pyd build/win-64/Lib/site-packages/picp_fast_kernels
-	$(WINE) build/win-64/python.exe -m pytest -q $(or $(TESTS),tests/ops) -k 'not triton and not compile'
+	$(WINE) build/win-64/python.exe -m pytest -q $(or $(TESTS),tests/ops) \
+		-k 'not triton and not compile and not all_of_float32'
 	$(WINE) build/win-64/python.exe -m picp_fast run darcy --out build/windows/run --no-cache --resolution 16 --epochs 5
 
 # For Apple silicon, by Zig's Clang, which has macOS's headers. It cannot link with nanobind's options, so Apple's
