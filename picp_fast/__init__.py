@@ -36,7 +36,7 @@ from picp_fast.physics import (
     Robin,
     Vorticity,
 )
-from picp_fast.training import ChannelsLast, Log, Normalize, Surrogate, train
+from picp_fast.training import ChannelsLast, FillMissing, Log, Normalize, Resample, Surrogate, train
 
 __version__ = "0.1.0"
 
@@ -58,6 +58,7 @@ __all__ = [
     "Ensemble",
     "Equation",
     "FieldFiles",
+    "FillMissing",
     "FiniteDifferences",
     "Fraction",
     "Log",
@@ -68,6 +69,7 @@ __all__ = [
     "Normalized",
     "PICPNormalized",
     "Periodic",
+    "Resample",
     "Robin",
     "Rollout",
     "SpectralConv",

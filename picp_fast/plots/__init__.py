@@ -1,7 +1,6 @@
 """Figures. They are drawn without pyplot, so they need no display and leave its state alone."""
 
 import io
-from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -16,7 +15,3 @@ def png(figure: Figure) -> bytes:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=110, bbox_inches="tight", pad_inches=0.2)
     return buffer.getvalue()
-
-
-def band_figure(x: Any, y: Any, band: Any, residual: Any, **options: Any) -> Figure:
-    return plot_band(band, y, x=x, residual=residual, **options)

@@ -157,11 +157,11 @@ def _draw(
     error, index = errors.median(0)
     x, y = x[index, None], y[index, None]
     band = predictor.predict(x)
-    figure = plots.band_figure(
-        x,
-        y,
+    figure = plots.plot_band(
         band,
-        scenario.physics(x, band.prediction),
+        y,
+        x=x,
+        residual=scenario.physics(x, band.prediction),
         title=f"{scenario.name}: the test field with the median error, {error:.2%}.\n"
         f"The auto band (α = {settings.alpha:g}) covers {band.covers(y).float().mean():.1%} of it.",
         input_names=scenario.input_names,

@@ -1,22 +1,24 @@
 """The state of a training run between two epochs, and the check that it belongs to this run.
 
 Each epoch's random numbers and each step's learning rate follow from the settings, so the weights, Adam's
-moments and the number of finished epochs are all the state there is.
+moments, the losses so far and the best epoch's weights are all the state there is.
 """
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from picp_fast._utils import provenance
 from picp_fast._utils.files import Format, PathLike, tensors_of
 from picp_fast._utils.hashes import weights_hash, without_addresses
 from picp_fast.nn import FNO
+from picp_fast.training.history import History
 from picp_fast.training.surrogate import Surrogate, shapes
+from picp_fast.training.trainer import Trainer
 
 FORMAT = Format("picp_fast checkpoint", version=2)
 DIFFERENCES_SHOWN = 3
@@ -25,49 +27,66 @@ DIFFERENCES_SHOWN = 3
 class Checkpoint:
     """The file at `path`, for one run."""
 
-    def __init__(self, path: PathLike, surrogate: Surrogate, settings: Mapping[str, object]) -> None:
-        self.path = Path(path)
-        self.surrogate = surrogate
-        self.run = {name: str(value) for name, value in settings.items()} | _architecture(surrogate)
-        # Fresh weights are random, so any will do. Trained ones are part of what the run is.
-        self.start = None
-        for record in provenance.records([surrogate.model]):
-            starts, key = record["starts"], str(self.path.absolute())
-            self.start = (
-                starts[key] if key in starts and self.path.exists() else weights_hash(surrogate.model)
-            )
+    def __init__(self, path: PathLike, trainer: Trainer, settings: Mapping[str, object]) -> None:
+        self.path, self.trainer, surrogate = Path(path), trainer, trainer.surrogate
+        self.run = {name: str(value) for name, value in settings.items() if value is not None}
+        self.run |= _architecture(surrogate)
+        # Fresh weights are random, so any will do. Others are part of what the run is.
+        modules = list(surrogate.modules())
+        records = provenance.records(modules)
+        self.is_fresh = not records and not any(getattr(m, "weights_were_loaded", False) for m in modules)
+        # A model that this run has trained has moved on, but knows where it began.
+        known = [record["starts"].get(self.key()) for record in records if self.path.exists()]
+        is_lazy = any(map(nn.parameter.is_lazy, surrogate.parameters()))
+        self.start = next(filter(None, known), None) or (None if is_lazy else weights_hash(surrogate.model))
 
-    def save(self, optimizer: torch.optim.Optimizer, losses: list[float]) -> None:
-        tensors = {f"surrogate/{name}": tensor for name, tensor in tensors_of(self.surrogate).items()}
-        for name, parameter in self.surrogate.named_parameters():
-            tensors |= {f"adam/{name}/{key}": t for key, t in optimizer.state.get(parameter, {}).items()}
-        FORMAT.write(self.path, tensors, {"run": self.run, "losses": losses, "start": self.start})
+    def key(self) -> str:
+        """The path and the present weights. Weights that the user puts in later give another key."""
+        weights = (p for p in self.trainer.surrogate.parameters() if not nn.parameter.is_lazy(p))
+        return f"{self.path.absolute()} {weights_hash(nn.ParameterList(weights))}"
 
-    def restore(self, optimizer: torch.optim.Optimizer) -> list[float]:
-        """Load the stored state, if there is any, and give the loss of each finished epoch."""
+    def save(self) -> None:
+        surrogate, history = self.trainer.surrogate, self.trainer.history
+        tensors = {f"surrogate/{name}": tensor for name, tensor in tensors_of(surrogate).items()}
+        if history.best_epoch < history.epochs:
+            tensors |= {f"best/{name}": tensor for name, tensor in self.trainer.best.items()}
+        for name, parameter in surrogate.named_parameters():
+            moments = self.trainer.optimizer.state.get(parameter, {})
+            tensors |= {f"adam/{name}/{key}": moment for key, moment in moments.items()}
+        header = {"run": self.run, "start": self.start, "fresh": self.is_fresh} | asdict(history)
+        FORMAT.write(self.path, tensors, header)
+
+    def restore(self) -> None:
+        """Give the trainer the stored state, if there is any."""
         if not self.path.exists():
-            return []
+            return
+        trainer, surrogate = self.trainer, self.trainer.surrogate
         tensors, header = FORMAT.read(self.path)
-        weights, moments = {}, defaultdict[int, dict[str, Tensor]](dict)
-        order = {name: index for index, (name, _) in enumerate(self.surrogate.named_parameters())}
+        weights, moments = (
+            {"surrogate": {}, "best": dict[str, Tensor]()},
+            defaultdict[int, dict[str, Tensor]](dict),
+        )
+        order = {name: index for index, (name, _) in enumerate(surrogate.named_parameters())}
         try:
             self._refuse_if(_differences(header["run"], self.run))
-            if header.get("start", self.start) != self.start:  # version 1 does not say
+            start, was_fresh = header.get("start", self.start), header.get("fresh", True)  # not in version 1
+            if start != self.start and not (was_fresh and self.is_fresh):
                 self._refuse_if(["it started from other weights"])
             for key, tensor in tensors.items():
                 section, name = key.split("/", 1)
-                if section == "surrogate":
-                    weights[name] = tensor
-                else:
+                if section == "adam":
                     name, moment = name.rsplit("/", 1)
                     moments[order[name]][moment] = tensor
-            losses = list(header["losses"])
+                else:
+                    weights[section][name] = tensor
+            history = History(list(header["losses"]), list(header.get("validation_losses", [])))
         except (KeyError, TypeError) as error:
             raise ValueError(f"{self.path} has a damaged header ({error!r})") from error
-        self._refuse_if(_differences(shapes(weights), shapes(tensors_of(self.surrogate))))
-        self.surrogate.load_state_dict(weights, strict=False)
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
-        return losses
+        self._refuse_if(_differences(shapes(weights["surrogate"]), shapes(tensors_of(surrogate))))
+        surrogate.load_state_dict(weights["surrogate"], strict=False)
+        trainer.optimizer.load_state_dict(trainer.optimizer.state_dict() | {"state": moments})
+        trainer.history, trainer.best = history, weights["best"] or weights["surrogate"]
+        self.start, self.is_fresh = start, was_fresh
 
     def _refuse_if(self, differences: list[str]) -> None:
         if differences:

@@ -1,34 +1,44 @@
-"""The training loop: Adam on the relative L2 error or the pinball loss, under a cosine schedule."""
+"""`pf.train`: it checks the arguments and the data, resumes from a checkpoint, and runs the epochs."""
 
 import math
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import Dataset
 
 from picp_fast._utils import provenance
-from picp_fast._utils.checks import checked_count
 from picp_fast._utils.files import PathLike
 from picp_fast._utils.group import Group
+from picp_fast._utils.inputs import as_tensor
 from picp_fast._utils.progress import progress_bar
 from picp_fast._utils.seeding import seeded
+from picp_fast.physics import Physics
+from picp_fast.training.batch import Batch
 from picp_fast.training.checkpoint import Checkpoint
-from picp_fast.training.data import TrainingData, training_data
-from picp_fast.training.losses import pinball, relative_l2
+from picp_fast.training.data import Reader, Samples
+from picp_fast.training.objective import Loss, Objective
 from picp_fast.training.surrogate import Surrogate, normalized
+from picp_fast.training.trainer import Settings, Trainer
+from picp_fast.training.transforms import Resample
+
+PROBES = 8  # samples on which the user's loss and physics are tried
 
 
 def train(
     model: nn.Module,
-    x: Tensor | Dataset[Any],
-    y: Tensor | None = None,
+    x: Any,
+    y: Any = None,
     *,
+    validation: Any = None,
+    patience: int | None = None,
+    loss: Loss | None = None,
+    physics: Physics | None = None,
+    physics_weight: float = 1.0,
+    mask: Any = None,
     quantiles: Sequence[float] | None = None,
     epochs: int = 200,
     batch_size: int = 20,
@@ -42,135 +52,142 @@ def train(
     progress: bool = True,
     distributed: bool = False,
 ) -> Surrogate:
-    """Train `model` in place on samples in physical units, and give it back as a Surrogate in eval mode.
+    """Train `model` in place with Adam, and return it as a `Surrogate` that works in physical units.
 
-    The samples are two tensors, or one data set of `(x, y)` pairs, which need not fit in memory.
-    A plain module gets its inputs and outputs normalised per channel. For other transforms pass a Surrogate:
-    those without statistics are fitted. Model and data move to `device`, by default the model's.
-    With three `quantiles`, such as (0.05, 0.5, 0.95), the loss is the pinball loss, as CQR needs.
-    `seed` decides the shuffling and the dropout. `on_epoch(finished_epochs, loss)` runs after each epoch.
+        surrogate = pf.train(pf.FNO(1, 1, (12, 12)), x, y, validation=(x_val, y_val), patience=20)
+        prediction = surrogate(x_new)
 
-    With a `checkpoint` path, the state is saved after the last epoch, and after any that ends
-    `checkpoint_seconds` or more after the last save. The same call then resumes, with the same result.
+    Args:
+        model: any torch module. Its inputs and outputs are normalised per channel. For other transforms,
+            pass a `Surrogate`.
+        x: the inputs, (samples, channels, *grid), as a tensor or a NumPy array, or a dict of tensors. Their
+            grid may be coarser than y's. Or, without `y`, a data set, which need not fit in memory. Its
+            items are `(x, y)`, or dicts with "x", "y", and perhaps "mask" and "point_weights", and they may
+            differ in size.
+        y: the solutions, (samples, channels, *grid).
+        validation: `(x, y)`, a dict that may also hold their "mask", or a data set. The epoch with the least
+            loss on them gives the weights. Like the training samples, they cannot calibrate a band.
+        patience: stop after this many epochs without a lower validation loss.
+        loss: `loss(prediction, y)`, in physical units, gives one number, or one for each sample. The default
+            is the relative L2 error.
+        physics: `physics(x, u)` gives the residual of an equation, whose size is added to the loss.
+        physics_weight: multiplies that term, which is already scaled to suit the loss in any units.
+        mask: true where a point counts, shaped as y or as its grid. Elsewhere x and y may be NaN.
+        quantiles: three, such as (0.05, 0.5, 0.95), to train for CQR. The default loss is then the pinball
+            loss.
+        epochs: passes over the data.
+        batch_size: samples in a step, on all processes together.
+        learning_rate: at the first step. It falls along a cosine, to zero at the last of `epochs`.
+        weight_decay: Adam's.
+        seed: decides the shuffling and the dropout.
+        device: where the model moves to. By default it stays.
+        checkpoint: a file for the run's state. The same call then resumes, with the same result.
+        checkpoint_seconds: the least time between two saves. The last epoch is always saved.
+        on_epoch: called as `on_epoch(finished_epochs, loss)` after each epoch.
+        progress: whether to draw a bar on standard error.
+        distributed: whether each process of the default group makes this call, with all the data, and takes
+            a share of each batch.
 
-    If `distributed`, each process of the default group makes this call, with all the data, and takes a share
-    of each batch. Rank 0 writes the checkpoint and shows the progress.
+    Returns:
+        The surrogate, in eval mode. Its `history` holds each epoch's losses.
     """
-    settings = _Settings(epochs, batch_size, float(learning_rate), float(weight_decay), seed)
-    if not isinstance(model, nn.Module) or not any(p.requires_grad for p in model.parameters()):
-        raise TypeError(f"expected a torch module with parameters to train, got {type(model).__name__}")
-    if isinstance(model, Surrogate) and quantiles is not None and tuple(quantiles) != model.quantiles:
-        raise ValueError("a Surrogate carries its own quantiles: pass them as Surrogate(..., quantiles=...)")
-    surrogate = model if isinstance(model, Surrogate) else normalized(model, quantiles=quantiles)
-    device = next(surrogate.parameters()).device if device is None else device
-    group = Group(distributed, device)
+    weight = None if physics is None else float(physics_weight)
+    settings = Settings(epochs, batch_size, float(learning_rate), float(weight_decay), seed, patience, weight)
+    if patience is not None and validation is None:
+        raise ValueError("patience needs validation samples: pass validation=(x, y)")
+    for name, function in ("loss", loss), ("physics", physics):
+        if function is not None and not callable(function):
+            raise TypeError(f"expected {name} to be a function, got {function!r}")
+    surrogate = _as_surrogate(model, quantiles)
+    group = Group(distributed, next(surrogate.parameters()).device if device is None else device)
     progress = progress and group.rank == 0
     with group:
         names = provenance.checked_channel_names(x, [surrogate.channel_names])
-        data = training_data(surrogate, x, y, group, progress)
-        parameters = list(surrogate.to(device).parameters())
-        # Fused Adam takes no complex weights, which other libraries' FNOs have.
-        fused = all(p.is_floating_point() for p in parameters)
-        optimizer = torch.optim.Adam(parameters, learning_rate, weight_decay=weight_decay, fused=fused)
-        run = asdict(settings) | (data.fingerprints() if checkpoint is not None or group.size > 1 else {})
-        store = None if checkpoint is None else Checkpoint(checkpoint, surrogate, run)
-        losses = store.restore(optimizer) if store else []
-        group.require_same(run | {"checkpoint": len(losses)})
-        data.prepare(parameters[0].device)
+        provenance.checked_channel_names(validation, [names])
+        device = next(surrogate.to(device).parameters()).device
+        reader = Reader(
+            surrogate, device, as_tensor(mask), loss is None, group, progress, surrogate is not model
+        )
+        data = reader.open(x if y is None else {"x": x, "y": y})
+        held_out = None if validation is None else reader.open_validation(validation)
+        with seeded(seed, device=device):
+            _resample_coarse_inputs(surrogate, next(_first_samples(data)))
+            objective = Objective(loss, physics, surrogate.quantiles, _first_samples(data))
+        trainer = Trainer(surrogate, objective, settings, data, held_out, group)
+        run = asdict(settings) | objective.description
+        if checkpoint is not None or group.size > 1:
+            run |= _fingerprints("data", data) | _fingerprints("validation", held_out)
+        store = None if checkpoint is None else Checkpoint(checkpoint, trainer, run)
+        if store:
+            store.restore()
+        group.require_same(run | {"checkpoint": trainer.history.epochs})
+
     record = provenance.record(surrogate.model if isinstance(surrogate.model, nn.Module) else surrogate)
-    record["hashes"], record["channel_names"] = torch.cat([record["hashes"], data.outputs]).unique(), names
+    seen = [samples.y_hashes.flatten() for samples in (data, held_out) if samples is not None]
+    record["hashes"], record["channel_names"] = torch.cat([record["hashes"], *seen]).unique(), names
     record["channels"] = sorted({*record["channels"], data.channels})
-    record["starts"] = {} if store is None else {str(store.path.absolute()): store.start}
+    try:
+        return _run(trainer, store, checkpoint_seconds, on_epoch, progress)
+    finally:
+        record["starts"] = {} if store is None else {store.key(): store.start}
 
-    steps = math.ceil(len(data) / batch_size)
-    saved_at = time.monotonic()
-    with progress_bar("training", epochs * steps, done=len(losses) * steps, visible=progress) as update:
-        update(status=_status(surrogate, losses, epochs))
-        for epoch in range(len(losses), epochs):
-            losses.append(_run_epoch(surrogate, optimizer, data, settings, epoch, group, update))
-            _stop_if_diverged(surrogate, losses)
-            is_due = len(losses) == epochs or time.monotonic() - saved_at >= checkpoint_seconds
-            with group:
-                if store and is_due and group.rank == 0:
-                    store.save(optimizer, losses)
+
+def _run(
+    trainer: Trainer,
+    store: Checkpoint | None,
+    checkpoint_seconds: float,
+    on_epoch: Callable[[int, float], object] | None,
+    progress: bool,
+) -> Surrogate:
+    history, settings, saved_at = trainer.history, trainer.settings, time.monotonic()
+    trainer.surrogate.history, steps = history, math.ceil(len(trainer.data) / settings.batch_size)
+    with progress_bar(
+        "training", settings.epochs * steps, done=history.epochs * steps, visible=progress
+    ) as update:
+        update(status=trainer.status)
+        while not trainer.is_finished:
+            trainer.run_epoch(update)
+            is_due = trainer.is_finished or time.monotonic() - saved_at >= checkpoint_seconds
+            with trainer.group:
+                if store and is_due and trainer.group.rank == 0:
+                    store.save()
                     saved_at = time.monotonic()
-            update(status=_status(surrogate, losses, epochs))
+            update(status=trainer.status)
             if on_epoch:
-                on_epoch(len(losses), losses[-1])
-    optimizer.zero_grad()
-    return surrogate.eval()
+                on_epoch(history.epochs, history.losses[-1])
+        update(total=history.epochs * steps)
+    return trainer.result()
 
 
-@dataclass(frozen=True)
-class _Settings:
-    """All that decides the result, besides the model and the data."""
-
-    epochs: int
-    batch_size: int
-    learning_rate: float
-    weight_decay: float
-    seed: int
-
-    def __post_init__(self) -> None:
-        for name, least in (("epochs", 1), ("batch_size", 1), ("seed", 0)):
-            checked_count(name, getattr(self, name), least)
-        if not 0 < self.learning_rate < math.inf:
-            raise ValueError(f"expected a finite, positive learning_rate, got {self.learning_rate}")
-        if not 0 <= self.weight_decay < math.inf:
-            raise ValueError(f"expected a finite weight_decay of at least 0, got {self.weight_decay}")
+def _as_surrogate(model: nn.Module, quantiles: Sequence[float] | None) -> Surrogate:
+    if not isinstance(model, nn.Module) or not any(p.requires_grad for p in model.parameters()):
+        raise TypeError(f"expected a torch module with parameters to train, got {type(model).__name__}")
+    if not isinstance(model, Surrogate):
+        return normalized(model, quantiles=quantiles)
+    if quantiles is not None and tuple(quantiles) != model.quantiles:
+        raise ValueError("a Surrogate carries its own quantiles: pass them as Surrogate(..., quantiles=...)")
+    return model
 
 
-@torch.enable_grad()
-def _run_epoch(
-    surrogate: Surrogate,
-    optimizer: torch.optim.Optimizer,
-    data: TrainingData,
-    settings: _Settings,
-    epoch: int,
-    group: Group,
-    update: Callable[..., None],
-) -> float:
-    """One pass over the data, and its mean loss. With data on the device, the host waits only at the end."""
-    model, levels, errors = surrogate.train().model, surrogate.quantiles, []
-    if group.size > 1:
-        # Anew each epoch: DDP regroups the gradients after its first steps, which changes their rounding, and
-        # a resumed run must do so at the same steps. A static graph lets parameters go unused.
-        model = DistributedDataParallel(model, static_graph=True)
-    device = next(surrogate.parameters()).device
-    with seeded(settings.seed, epoch, device=device), ExitStack() as stack:
-        batches = torch.randperm(len(data)).to(data.index_device).split(settings.batch_size)
-        if group.rank:  # all processes shuffle alike, but each has its own dropout
-            stack.enter_context(seeded(settings.seed, epoch, group.rank, device=device))
-        for step, batch in enumerate(batches):
-            elapsed = (epoch + step / len(batches)) / settings.epochs
-            optimizer.param_groups[0]["lr"] = settings.learning_rate * (1 + math.cos(math.pi * elapsed)) / 2
-            optimizer.zero_grad()
-            # A process that a short batch leaves without a sample still joins in, with a weight of zero.
-            share = batch[group.rank :: group.size]
-            encoded, truth = data.batch(share if len(share) else batch[:1])
-            prediction = surrogate.decode(model(encoded))
-            error = relative_l2(prediction, truth) if levels is None else pinball(prediction, truth, levels)
-            (error.mean() * (len(share) * group.size / len(batch))).backward()
-            optimizer.step()
-            errors.append(error.detach()[: len(share)])
-            update(advance=1)
-    return group.sum(torch.cat(errors).sum(0, keepdim=True)).item() / len(data)
+def _first_samples(data: Samples) -> Iterator[Batch]:
+    for index in torch.arange(min(len(data), PROBES), device=data.index_device).split(1):
+        yield from data.batches(index)
 
 
-def _stop_if_diverged(surrogate: Surrogate, losses: list[float]) -> None:
-    # The weights too: no loss has yet seen the epoch's last step.
-    if not math.isfinite(losses[-1]):
-        cause = f"the loss is {losses[-1]}"
-    elif not torch.stack([p.detach().sum().isfinite() for p in surrogate.parameters()]).all():
-        cause = "a weight is not finite"
-    else:
+@torch.no_grad()
+def _resample_coarse_inputs(surrogate: Surrogate, sample: Batch) -> None:
+    """Inputs on a coarser grid are interpolated to that of y, unless the model gets there by itself."""
+    if not isinstance(sample.x, Tensor) or any(isinstance(step, Resample) for step in surrogate.inputs):
         return
-    raise FloatingPointError(
-        f"training diverged in epoch {len(losses)}: {cause}. The data are finite, so lower the learning "
-        "rate, or look for an overflow in the model"
-    )
+    coarse, fine = sample.x.shape[2:], sample.y.shape[2:]
+    if coarse == fine or len(coarse) != len(fine) or any(a > b for a, b in zip(coarse, fine, strict=True)):
+        return
+    with suppress(Exception):  # a model that is built for the fine grid may refuse the coarse one in any way
+        if surrogate.eval()(sample.x).shape[2:] == fine:
+            return
+    surrogate.inputs.add(Resample.between(coarse, fine))
 
 
-def _status(surrogate: Surrogate, losses: list[float], epochs: int) -> str:
-    loss = "relative L2" if surrogate.quantiles is None else "pinball loss"
-    return f"epoch {len(losses)}/{epochs}, {loss} {losses[-1]:.2%}" if losses else ""
+def _fingerprints(name: str, samples: Samples | None) -> dict[str, str | None]:
+    x, y = (None, None) if samples is None else samples.fingerprints()
+    return {f"{name} x": x, f"{name} y": y}

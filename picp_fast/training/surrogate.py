@@ -1,5 +1,6 @@
 """A model together with its transforms, and the file that stores them."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -8,31 +9,55 @@ from torch import Tensor, nn
 
 from picp_fast._utils import provenance
 from picp_fast._utils.files import Format, PathLike, tensors_of
+from picp_fast._utils.inputs import as_tensor, mapped, tensors_in
 from picp_fast.nn import FNO
 from picp_fast.ops.dispatch import shape_of
-from picp_fast.training.transforms import Chain, ChannelsLast, Log, Normalize, Transform
+from picp_fast.training.batch import Batch, as_batch, refuse_bad_values
+from picp_fast.training.history import History
+from picp_fast.training.transforms import (
+    Chain,
+    ChannelsLast,
+    FillMissing,
+    Log,
+    Normalize,
+    Resample,
+    Transform,
+    checked_encode,
+)
 
 FORMAT = Format("picp_fast surrogate", version=3)
 # All that a file can ask us to build.
-STORABLE: dict[str, type[Transform]] = {"ChannelsLast": ChannelsLast, "Log": Log, "Normalize": Normalize}
+STORABLE: dict[str, type[Transform]] = {
+    kind.__name__: kind for kind in (ChannelsLast, FillMissing, Log, Normalize, Resample)
+}
 
 
 class Surrogate(nn.Module):
     """A model with the transforms of its inputs and outputs, so that it works in physical units.
 
-    `pf.train` returns one. A call computes `outputs.decode(model(inputs.encode(x)))`.
+    `pf.train` returns one. A call computes `outputs.decode(model(inputs.encode(x)))`, where x is a tensor or
+    a NumPy array, (samples, channels, *grid), of any real dtype. It is converted to the model's. An x that is
+    a dict or a tuple of tensors takes no transforms, and its integers stay integers.
 
-    `inputs` and `outputs` are each a transform or a list, written from the physical side towards the model:
-    `[Log(), Normalize()]` means the same on both. Tensors are `(batch, channels, *grid)`, of any real dtype,
-    bool included, and are converted to the model's.
+        surrogate = pf.Surrogate(model, inputs=[pf.Log(), pf.Normalize()], outputs=pf.Normalize())
+        pf.train(surrogate, x, y).save("model.safetensors")
 
-    With `quantiles`, a lower one, 0.5 and an upper one, the model has three times the channels of the
-    solution: all lower quantiles, then the medians, then the upper quantiles.
+    Args:
+        model: a torch module, or any other function of one batch.
+        inputs: a transform or a list of them, written from the physical side towards the model.
+        outputs: likewise, so they are undone from the last to the first.
+        quantiles: a lower one, 0.5 and an upper one. The model then has three times the channels of the
+            solution: all lower quantiles, then the medians, then the upper quantiles.
+
+    Attributes:
+        history: the losses of the latest `pf.train`, or None. It is not saved.
     """
+
+    history: History | None = None
 
     def __init__(
         self,
-        model: Callable[[Tensor], Tensor],
+        model: Callable[[Any], Tensor],
         inputs: Transform | Sequence[Transform] | None = None,
         outputs: Transform | Sequence[Transform] | None = None,
         quantiles: Sequence[float] | None = None,
@@ -49,7 +74,7 @@ class Surrogate(nn.Module):
 
     @property
     def trained_on(self) -> Tensor:
-        """A hash of each y that `pf.train` has shown it. A band must not be calibrated on those."""
+        """Hashes of each y that it was trained or validated on. `calibrate` refuses those samples."""
         return self._record["hashes"]
 
     @property
@@ -58,10 +83,21 @@ class Surrogate(nn.Module):
         return self._record["channel_names"]
 
     @property
+    def fills_missing(self) -> bool:
+        """Whether it takes an x that is NaN where values are missing."""
+        return any(isinstance(step, FillMissing) for step in self.inputs)
+
+    def fill_missing(self) -> Self:
+        """From now on, take an x that is NaN where values are missing. See `pf.FillMissing`."""
+        if not self.fills_missing:
+            self.inputs.insert(0, FillMissing())
+        return self
+
+    @property
     def _record(self) -> provenance.Record:
         return next(iter(provenance.records([self.model, self])), provenance.empty())
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Any) -> Tensor:
         return self.decode(self.model(self.inputs.encode(self.convert(x, "x"))))
 
     def decode(self, output: Tensor) -> Tensor:
@@ -73,24 +109,53 @@ class Surrogate(nn.Module):
             raise ValueError(f"expected three output channels for each one of y, got {output.shape[axis]}")
         return torch.cat([self.outputs.decode(part) for part in output.chunk(3, axis)], 1)
 
-    def convert(self, batch: Tensor, name: str) -> Tensor:
-        """Checked samples in the model's dtype."""
+    def convert(self, batch: Any, name: str) -> Any:
+        """x or y, as `name` says, checked and in the model's dtype."""
+        batch = as_tensor(batch)
+        dtype = next((p.dtype for p in self.parameters() if p.is_floating_point()), None)
+        if name == "x" and not isinstance(batch, Tensor) and tensors_in(batch):
+            if len(self.inputs):
+                raise TypeError(
+                    f"the inputs' transforms take one tensor, got a {type(batch).__name__}: leave them out, "
+                    "and scale the inputs in the model"
+                )
+            return mapped(batch, lambda part: part.to(dtype) if part.is_floating_point() else part)
         if not isinstance(batch, Tensor) or batch.is_complex():
             got = batch.dtype if isinstance(batch, Tensor) else type(batch).__name__
-            raise TypeError(f"expected {name} to be a real torch.Tensor, got {got}")
+            raise TypeError(f"expected {name} to be a real tensor or NumPy array, got {got}")
         if batch.ndim < 3:
             raise ValueError(f"expected {name} shaped (batch, channels, *grid), got {tuple(batch.shape)}")
-        for parameter in self.parameters():
-            if parameter.is_floating_point():
-                return batch.to(parameter.dtype)
-        return batch if batch.is_floating_point() else batch.float()
+        return batch.to(dtype or (batch.dtype if batch.is_floating_point() else torch.float32))
+
+    def converted(self, batch: Batch) -> Batch:
+        """Training samples in the model's dtype, whose y is NaN outside their mask."""
+        x, y = self.convert(batch.x, "x"), self.convert(batch.y, "y")
+        weights = None if batch.point_weights is None else batch.point_weights.to(y)
+        y = y if batch.mask is None else y.where(batch.mask, math.nan)
+        return batch._replace(
+            x=x, y=y, point_weights=weights, x_may_be_missing=batch.x_may_be_missing or self.fills_missing
+        )
+
+    def fit_transforms(self, x: Any, y: Any, mask: Any = None) -> Self:
+        """Fit the transforms that have no statistics yet, for a training loop of your own.
+
+        x, y and `mask` are as in `pf.train`: tensors or NumPy arrays of the training samples.
+        """
+        batch = self.converted(as_batch({"x": x, "y": y}, mask))
+        refuse_bad_values(batch)
+        self.check_transforms(batch, fit=True)
+        return self
 
     @torch.no_grad()
-    def fit_transforms(self, x: Tensor, y: Tensor) -> Self:
-        """Fit the transforms that have no statistics yet to these training samples. `pf.train` calls this."""
-        self.inputs.fit(self.convert(x, "x"), "x")
-        self.outputs.fit(self.convert(y, "y"), "y")
-        return self
+    def check_transforms(self, batch: Batch, *, fit: bool) -> None:
+        """Refuse converted samples that a transform turns into NaN. With `fit`, each is first fitted."""
+        if batch.has_missing_inputs:
+            self.fill_missing()
+        for chain, values, name in (self.inputs, batch.x, "x"), (self.outputs, batch.y, "y"):
+            for step in chain:
+                if fit:
+                    step.fit(values)
+                values = checked_encode(step, values, name, batch.indices)
 
     def save(self, path: PathLike) -> None:
         """Write the weights, the transforms and a `pf.FNO`'s architecture to a safetensors file."""

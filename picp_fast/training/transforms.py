@@ -1,24 +1,39 @@
-"""Invertible maps between physical values, `(batch, channels, *grid)`, and what a model works on."""
+"""Maps between physical values, `(samples, channels, *grid)`, and what a model works on."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor, nn
 
-from picp_fast._utils.checks import refuse_non_finite
+from picp_fast._utils.checks import refuse_samples
 from picp_fast._utils.hashes import fingerprint
 from picp_fast.ops.dispatch import shape_of
+from picp_fast.physics.grid import Layout, checked_layout
 
 
 class Transform(nn.Module):
-    """`encode` leads from physical units towards the model, and `decode` leads back. Neither is trained."""
+    """The base of a `Surrogate`'s transforms. For one of your own, write `encode` and `decode`.
+
+    Both take and return (samples, channels, *grid), and neither is trained. An input needs only `encode`.
+    A y is NaN outside its mask.
+
+        class Sqrt(Transform):
+            def encode(self, batch):
+                return batch.sqrt()
+
+            def decode(self, batch):
+                return batch.square()
+    """
 
     def encode(self, batch: Tensor) -> Tensor:
+        """From physical units towards the model."""
         raise NotImplementedError
 
     def decode(self, batch: Tensor) -> Tensor:
-        raise NotImplementedError
+        """From the model back towards physical units."""
+        raise NotImplementedError(f"{type(self).__name__} has no decode, so it can transform only inputs")
 
     def fit(self, batch: Tensor) -> None:
         """Take any statistics that are still missing from these samples."""
@@ -32,11 +47,20 @@ class Transform(nn.Module):
         return ", ".join(f"{name}={value!r}" for name, value in self.config.items())
 
 
+class Moments(NamedTuple):
+    values: Tensor  # how many went into each statistic
+    std: Tensor
+    mean: Tensor
+
+
 class Normalize(Transform):
     """(value - mean) / std, with statistics per channel, or per channel and grid point.
 
-    Give `mean` and `std` as numbers, or shaped `(channels,)` or `(channels, *grid)`, or leave both for
-    training to fit. Statistics per point tie the surrogate to one grid.
+    Args:
+        mean: a number, or shaped (channels,) or (channels, *grid). Leave it and `std` out, and training fits
+            both to the values inside the mask.
+        std: likewise.
+        per_point: whether to fit them for each grid point. That ties the surrogate to one grid.
     """
 
     mean: Tensor
@@ -75,19 +99,21 @@ class Normalize(Transform):
         if not self.is_fitted:
             self.adopt(self.measure(batch))
 
-    def measure(self, batch: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """The standard deviation and the mean of each channel, and then of each point if those count."""
+    def measure(self, batch: Tensor) -> list[Moments]:
+        """The moments of each channel, and then of each point if those count. A NaN is a missing value."""
         axes = [(0, *range(2, batch.ndim)), *[(0,)] * self.per_point]
-        return [torch.std_mean(batch, dim=over, correction=0) for over in axes]
+        return [_moments(batch, over) for over in axes]
 
-    def adopt(self, measured: Sequence[tuple[Tensor, Tensor]]) -> None:
-        std, mean = measured[0]
+    def adopt(self, measured: Sequence[Moments]) -> None:
+        """Take the statistics from what `measure` gave."""
+        _, std, mean = measured[0]
         # What varies by no more than rounding is constant. It borrows a scale that has the channel's units.
         size = torch.hypot(mean, std)
         rounding = torch.finfo(mean.dtype).eps * size
         std = torch.where(std > rounding, std, torch.where(size > 0, size, 1.0))
         if self.per_point:
-            point_std, mean = measured[1]
+            values, point_std, point_mean = measured[1]
+            mean = point_mean.where(values > 0, _spread(mean, point_mean[None]))
             std = torch.where(point_std > _spread(rounding, mean[None]), point_std, _spread(std, mean[None]))
         self.mean, self.std = mean, std
 
@@ -119,7 +145,10 @@ class Normalize(Transform):
 
 
 class Log(Transform):
-    """The natural logarithm of the listed channels, or of all. Their values must be positive."""
+    """The natural logarithm of the listed `channels`, or of all: for values that span many magnitudes.
+
+    A value that is not positive gives NaN, which training and `predict` refuse.
+    """
 
     def __init__(self, channels: Sequence[int] | None = None) -> None:
         super().__init__()
@@ -130,7 +159,8 @@ class Log(Transform):
         return {"channels": self.channels}
 
     def encode(self, batch: Tensor) -> Tensor:
-        return self._on_channels(torch.log, batch)
+        # Not -inf at zero, which a model's tanh or ReLU could turn into a plausible number.
+        return self._on_channels(lambda values: values.log().where(values > 0, math.nan), batch)
 
     def decode(self, batch: Tensor) -> Tensor:
         return self._on_channels(torch.exp, batch)
@@ -144,6 +174,67 @@ class Log(Transform):
                 raise ValueError(f"Log was given channel {channel}, but the samples have {len(planes)}")
             planes[channel] = function(batch[:, channel])
         return torch.stack(planes, 1)
+
+
+class FillMissing(Transform):
+    """Replaces each NaN by the mean of its sample's channel, so that inputs may have missing values.
+
+    It comes first among the inputs' transforms. `pf.train` puts it there if x is NaN outside the mask.
+    """
+
+    def encode(self, batch: Tensor) -> Tensor:
+        return batch.where(~batch.isnan(), batch.nanmean(tuple(range(2, batch.ndim)), keepdim=True))
+
+
+class Resample(Transform):
+    """Interpolates inputs linearly to a grid that is `factor` times as fine, whatever their size.
+
+    `pf.train` adds it if x has a coarser grid than y.
+
+    Args:
+        factor: one for all axes, or one for each.
+        layout: where the points lie. With "node-open" the coarse points are every `factor`-th fine one, as in
+            `x[..., ::4]`. With "node" both grids also share their last point, so 17 points become 65. With
+            "cell" they are the centres of cells, as after averaging.
+    """
+
+    def __init__(self, factor: float | Sequence[float], layout: Layout = "node-open") -> None:
+        super().__init__()
+        self.factor = [*map(float, factor)] if isinstance(factor, Sequence) else float(factor)
+        self.layout = checked_layout(layout)
+        if not all(0 < value < math.inf for value in self._factors(1)):
+            raise ValueError(f"expected a finite, positive factor, got {factor}")
+
+    @classmethod
+    def between(cls, coarse: Sequence[int], fine: Sequence[int]) -> Self:
+        """The one that turns the first grid into the second. Their sizes tell whether both end on a node."""
+        sizes = list(zip(coarse, fine, strict=True))
+        if any(b % a for a, b in sizes) and all(
+            a == b or (a > 1 and (b - 1) % (a - 1) == 0) for a, b in sizes
+        ):
+            return cls([1 if a == b else (b - 1) / (a - 1) for a, b in sizes], "node")
+        return cls([b / a for a, b in sizes])
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return {"factor": self.factor, "layout": self.layout}
+
+    def encode(self, batch: Tensor) -> Tensor:
+        grid = shape_of(batch)[2:]
+        if len(factors := self._factors(len(grid))) != len(grid):
+            raise ValueError(f"Resample has factors for {len(factors)} axes, got {tuple(batch.shape)}")
+        shared_end, offset = self.layout == "node", 0.5 * (self.layout == "cell")
+        for axis, (size, factor) in enumerate(zip(grid, factors, strict=True), 2):
+            points = torch.arange(round((size - shared_end) * factor) + shared_end, device=batch.device)
+            positions = ((points + offset) / factor - offset).clamp(0, size - 1)
+            below = positions.long()
+            share = (positions - below).to(batch.dtype).view(-1, *[1] * (batch.ndim - 1 - axis))
+            above = (below + 1).clamp_max(size - 1)
+            batch = batch.index_select(axis, below).lerp(batch.index_select(axis, above), share)
+        return batch
+
+    def _factors(self, axes: int) -> list[float]:
+        return self.factor if isinstance(self.factor, list) else [self.factor] * axes
 
 
 class ChannelsLast(Transform):
@@ -167,7 +258,13 @@ class Chain(nn.ModuleList):
                 raise TypeError(f"expected a transform such as pf.Normalize() or pf.Log(), got {step!r}")
         if any(isinstance(step, ChannelsLast) for step in steps[:-1]):
             raise ValueError("ChannelsLast must come last: the other transforms expect channels first")
+        if any(isinstance(step, FillMissing) for step in steps[1:]):
+            raise ValueError("FillMissing must come first: a later NaN is a fault, and not a missing value")
         super().__init__(cast(list[Transform], steps))
+
+    def add(self, step: Transform) -> None:
+        """As near to the model as it may be."""
+        self.insert(len(self) - any(isinstance(other, ChannelsLast) for other in self), step)
 
     def __iter__(self) -> Iterator[Transform]:
         return cast(Iterator[Transform], super().__iter__())
@@ -182,18 +279,29 @@ class Chain(nn.ModuleList):
             batch = step.decode(batch)
         return batch
 
-    def fit(self, batch: Tensor, name: str) -> None:
-        refuse_non_finite(batch, range(len(batch)), name)
-        for step in self:
-            step.fit(batch)
-            batch = checked_encode(step, batch, name)
+
+def checked_encode(step: Transform, batch: Tensor, name: str, indices: Sequence[int]) -> Tensor:
+    """Refuses a sample to which the step adds values that are not finite. Missing ones stay NaN."""
+    encoded = step.encode(batch)
+    if not math.isfinite(encoded.sum()):
+        before, after = ((~values.isfinite()).flatten(1).sum(1) for values in (batch, encoded))
+        advice = ": a logarithm needs positive values" if isinstance(step, Log) else ""
+        problem = f"has a NaN or an infinity in its {name} after {type(step).__name__}{advice}"
+        refuse_samples(after > before, indices, problem)
+    return encoded
 
 
-def checked_encode(step: Transform, batch: Tensor, name: str, first: int = 0) -> Tensor:
-    batch = step.encode(batch)
-    advice = ": a logarithm needs positive values" if isinstance(step, Log) else ""
-    indices = range(first, first + len(batch))
-    return refuse_non_finite(batch, indices, f"{name} after {type(step).__name__}{advice}")
+def _moments(batch: Tensor, axes: tuple[int, ...]) -> Moments:
+    if not math.isnan(batch.sum()):
+        std, mean = torch.std_mean(batch, axes, correction=0)
+        return Moments(torch.full_like(mean, batch.numel() // mean.numel(), dtype=torch.int64), std, mean)
+    values = (~batch.isnan()).sum(axes)
+    mean = batch.nanmean(axes, keepdim=True).nan_to_num()
+    mean += (batch - mean).nanmean(axes, keepdim=True).nan_to_num()  # so that a constant has no deviation
+    deviations = (batch - mean).nan_to_num_()
+    largest = deviations.abs().amax(axes, keepdim=True)  # squares would overflow in some units
+    shares = (deviations / largest).square_().nansum(axes) / values.clamp_min(1)
+    return Moments(values, largest.view_as(values) * shares.sqrt(), mean.view_as(values))
 
 
 def _spread(statistic: Tensor, batch: Tensor) -> Tensor:

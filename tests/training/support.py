@@ -16,10 +16,10 @@ def stop_after(last):
     return on_epoch
 
 
-def one_value_changed(fields):
-    fields = fields.clone()
-    fields[-1, -1, -1, -1] *= 1.001
-    return fields
+def one_value_changed(samples):
+    samples = samples.clone()
+    samples[-1, -1, -1, -1] *= 1.001
+    return samples
 
 
 def with_dropout():

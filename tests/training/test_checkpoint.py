@@ -56,6 +56,20 @@ def test_a_trained_model_does_not_resume_the_run_of_another(tmp_path, data):
     torch.testing.assert_close(tensors_of(resumed), tensors_of(expected), rtol=0, atol=0)
 
 
+def test_nor_does_one_whose_weights_came_by_load_state_dict(tmp_path, data):
+    def loaded(weights, model=None):
+        (model := model or fno()).load_state_dict(weights)
+        return model
+
+    options, first = {"checkpoint": tmp_path / "state", "epochs": 1}, fno()
+    a, b = copy.deepcopy(first.state_dict()), fno().state_dict()
+    expected = tensors_of(train(first, *data, **options))
+    torch.testing.assert_close(tensors_of(train(loaded(a), *data, **options)), expected, rtol=0, atol=0)
+    for model in loaded(b), loaded(b, first):
+        with pytest.raises(ValueError, match="it started from other weights"):
+            train(model, *data, **options)
+
+
 def test_the_interrupted_surrogate_itself_resumes(tmp_path, data):
     surrogate = pf.Surrogate(fno(), pf.Normalize(per_point=True), pf.Normalize())
     expected = train(copy.deepcopy(surrogate), *data)
@@ -82,6 +96,8 @@ def test_only_the_last_epoch_is_saved_within_the_interval(tmp_path, data):
         (fno, lambda x, y: {"seed": 1}, "seed was 0 and is now 1"),
         (fno, lambda x, y: {"x": one_value_changed(x)}, "run: data x was"),
         (fno, lambda x, y: {"y": one_value_changed(y)}, "run: data y was"),
+        (fno, lambda x, y: {"mask": y > y.min()}, "run: data y was"),
+        (fno, lambda x, y: {"validation": (x, y)}, "run: validation x was absent"),
         (fno, lambda x, y: {"model": fno(dropout=0.1)}, "model.dropout was 0.2 and is now 0.1"),
         (fno, lambda x, y: {"model": convolutions()}, r"model was pf.FNO and is now Sequential.* more"),
         (fno, lambda x, y: {"model": pf.Surrogate(fno(), pf.Log(), pf.Normalize())}, r"inputs was .* \[Log"),
@@ -98,6 +114,17 @@ def test_another_runs_checkpoint_is_refused_and_kept(tmp_path, data, first, chan
     with pytest.raises(ValueError, match=message):
         train(**{"model": first(), "x": data[0], "y": data[1], "checkpoint": path} | change(*data))
     assert path.read_bytes() == content
+
+
+@pytest.mark.parametrize("name", ["loss", "physics"])
+def test_a_function_of_the_users_is_told_by_what_it_gives(tmp_path, data, name):
+    def run(power):
+        options = {name: lambda a, b: (a[:, :1] - b).abs() ** power, "checkpoint": tmp_path / "state"}
+        return tensors_of(train(fno(), *data, epochs=1, **options))
+
+    torch.testing.assert_close(run(2), run(2), rtol=0, atol=0)
+    with pytest.raises(ValueError, match=f"run: {name} was .* on a probe"):
+        run(1)
 
 
 def test_a_difference_that_only_the_weights_shapes_show_is_refused(tmp_path, data):

@@ -8,15 +8,7 @@ from torch.utils.data import TensorDataset
 import picp_fast as pf
 from picp_fast._utils.hashes import sample_hashes
 from picp_fast.training import Transform
-from picp_fast.training import data as training_data
 from tests.training.support import one_value_changed, stop_after, train, with_dropout
-
-
-@pytest.fixture
-def _streamed(monkeypatch):
-    """In parts of five fields."""
-    monkeypatch.setattr(training_data, "HELD_BYTES", 0)
-    monkeypatch.setattr(training_data, "PART_BYTES", 5 * 3 * 6 * 5 * 4)
 
 
 def surrogate():
@@ -70,22 +62,28 @@ def test_it_resumes_to_the_same_bits_and_only_on_the_same_data(data, tmp_path):
         (1, 0.0, "of y has norm 0"),
     ],
 )
-def test_a_bad_field_is_named_before_the_first_step(data, side, value, message):
+def test_a_bad_sample_is_named_before_the_first_step(data, side, value, message):
     data[side][17] = value
     with pytest.raises(ValueError, match=f"sample 17 {message}"):
         train(surrogate(), TensorDataset(*data), None, on_epoch=pytest.fail)
 
 
 @pytest.mark.usefixtures("_streamed")
-def test_a_transform_of_the_users_is_fitted_to_the_first_fields(data):
+def test_a_transform_of_the_users_is_fitted_to_the_first_samples(data):
     class Scale(Transform):
-        def fit(self, fields):
-            self.size = fields.max()
+        def fit(self, samples):
+            self.size = samples.max()
 
-        def encode(self, fields):
-            return fields / self.size
+        def encode(self, samples):
+            return samples / self.size
 
-    model = train(pf.Surrogate(nn.Conv2d(2, 1, 1), [Scale(), pf.Normalize()]), TensorDataset(*data), None)
+    model = train(
+        pf.Surrogate(nn.Conv2d(2, 1, 1), [Scale(), pf.Normalize()]),
+        TensorDataset(*data),
+        None,
+        validation=TensorDataset(2 * data[0], data[1]),
+    )
+    assert model.inputs[0].size == data[0][:5].max()
     torch.testing.assert_close(model.inputs[1].mean, data[0].mean((0, 2, 3)) / data[0][:5].max())
 
 

@@ -18,13 +18,13 @@ def weights(module):
     return nn.utils.parameters_to_vector(module.parameters())
 
 
-def test_relative_l2_is_per_field():
+def test_relative_l2_is_per_sample():
     truth = torch.tensor([[[3.0], [4.0]], [[0.0], [10.0]]])
     assert relative_l2(truth + torch.tensor([[1.0], [0.0]]), truth).tolist() == pytest.approx([0.2, 0.1])
 
 
 def test_agrees_with_a_plain_loop_on_torchs_own_schedule(data):
-    x, y = (fields.double() for fields in data)
+    x, y = (samples.double() for samples in data)
     ours = nn.Conv2d(2, 1, 1).double()
     plain, losses, reported = copy.deepcopy(ours), [], []
     optimizer = torch.optim.Adam(plain.parameters(), 1e-3, weight_decay=1e-5)
@@ -49,12 +49,12 @@ def test_learns_in_physical_units(data):
     assert relative_error(surrogate(data[0]), data[1]) < 1e-3
 
 
-def test_each_epoch_shows_every_field_once_in_a_new_order():
+def test_each_epoch_shows_every_sample_once_in_a_new_order():
     model, seen = nn.Conv1d(1, 1, 1), []
     model.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0].flatten().tolist()))
-    fields = torch.arange(1.0, 24).view(23, 1, 1)
-    train(pf.Surrogate(model), fields, fields, epochs=2)
-    assert sorted(seen[:23]) == sorted(seen[23:]) == fields.flatten().tolist()
+    samples = torch.arange(1.0, 24).view(23, 1, 1)
+    train(pf.Surrogate(model), samples, samples, epochs=2)
+    assert sorted(seen[:23]) == sorted(seen[23:]) == samples.flatten().tolist()
     assert seen[:23] != seen[23:]
 
 
@@ -95,7 +95,7 @@ def test_progress_goes_to_standard_error_only_when_asked(data, capsys):
         (1, 0.0, "sample 7 of y has norm 0"),
     ],
 )
-def test_a_bad_field_is_named(data, side, value, message):
+def test_a_bad_sample_is_named(data, side, value, message):
     data[side][7] = value
     with pytest.raises(ValueError, match=message):
         train(pf.Surrogate(with_dropout(), [pf.Log(), pf.Normalize()]), *data)
@@ -123,7 +123,17 @@ def test_a_last_step_that_ruins_the_weights_is_an_error_and_is_not_saved(data, t
         ({"learning_rate": torch.nan}, ValueError, "positive learning_rate"),
         ({"weight_decay": -1}, ValueError, "weight_decay of at least 0"),
         ({"model": torch.sin}, TypeError, "parameters to train"),
-        ({"x": torch.ones(23, 2, 6, 5).numpy()}, TypeError, "x to be a real torch.Tensor, got ndarray"),
+        ({"x": torch.ones(23, 2, 6, 5).tolist()}, TypeError, "tensors or NumPy arrays, got list"),
+        ({"x": torch.ones(23, 2, 6, 5) * 1j}, TypeError, "x to be a real tensor"),
+        ({"patience": 3}, ValueError, "patience needs validation"),
+        ({"loss": "mse"}, TypeError, "loss to be a function"),
+        ({"loss": lambda p, y: (p - y).sum().item()}, TypeError, "loss must return a tensor"),
+        ({"loss": lambda p, y: (p - y).detach()}, TypeError, "loss gives no gradient"),
+        ({"physics": lambda x, u: u / 0}, ValueError, "residual is not finite"),
+        ({"physics": lambda x, u: u.sum()}, TypeError, "a residual for each sample"),
+        ({"physics": lambda x, u: u, "physics_weight": -1}, ValueError, "physics_weight of at least 0"),
+        ({"mask": torch.ones(6, 5)}, TypeError, "mask must be a bool"),
+        ({"mask": torch.zeros(6, 5, dtype=torch.bool)}, ValueError, "sample 0 has no point in its mask"),
         ({"x": torch.ones(23, 2)}, ValueError, r"x shaped \(batch, channels, \*grid\)"),
         ({"x": torch.ones(22, 2, 6, 5)}, ValueError, "same, nonzero number of samples"),
         ({"y": torch.ones(23, 6, 5)}, ValueError, r"\(5, 1, 6, 5\)"),

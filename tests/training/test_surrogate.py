@@ -28,7 +28,7 @@ def test_a_channels_last_model_maps_channels_first_fields():
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.float64])
-def test_fields_take_the_models_dtype(dtype):
+def test_inputs_take_the_models_dtype(dtype):
     surrogate, x = pf.Surrogate(nn.Conv1d(1, 1, 1), pf.Normalize(0.5, 0.5)), torch.rand(3, 1, 4).round()
     assert torch.equal(surrogate(x.to(dtype)), surrogate(x))
 
