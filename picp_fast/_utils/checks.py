@@ -30,7 +30,7 @@ def refuse_samples(faulty: Tensor, indices: Sequence[int] | np.ndarray, problem:
 
 def refuse_non_finite(values: Tensor, indices: Sequence[int], name: str) -> Tensor:
     """A graph that is being recorded cannot raise, so it passes the values on."""
-    if not is_recorded(values) and not math.isfinite(values.detach().sum()):  # a quick look first
+    if not is_recorded(values) and not math.isfinite(values.sum().item()):  # a quick look first
         refuse_samples(~values.isfinite(), indices, f"has a NaN or an infinity in its {name}")
     return values
 

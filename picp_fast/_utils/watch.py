@@ -1,5 +1,6 @@
 """Notices, in a few microseconds, that something which a callable depends on may have changed."""
 
+import ctypes
 import functools
 import operator
 import types
@@ -13,10 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from picp_fast._utils import private
+from picp_fast._utils.hashes import bytes_of
 
 _MOST_ITEMS, _MOST_OBJECTS = 64, 1000  # of one container, and in all, beside modules and their tensors
 _WATCHED_VALUES = 8  # of each tensor
 _OPAQUE = type, types.ModuleType, Tensor, str, int, float, type(None)
+_HOOKS = "forward_hooks", "forward_pre_hooks"
 _LIBRARIES = "torch", "numpy", "picp_fast"  # whose functions' globals are not the user's
 
 
@@ -95,14 +98,14 @@ class Watch:
 
     def holds(self, *roots: object) -> bool:
         """Whether these are the roots, and nothing has changed."""
-        copies, variables, marks, views, values = self._noted
+        copies, variables, marks, read, values = self._noted
         try:
             return (
                 all(map(operator.is_, roots, self.roots))
                 and self._namespaces == copies
                 and all(map(operator.is_, map(operator.call, self._readers), variables))
                 and self._marks() == marks
-                and all(map(torch.equal, _bits(views), values))
+                and read() == values
             )
         except (RuntimeError, TypeError, ValueError):  # an array was replaced, and has no plain equality
             return False
@@ -118,18 +121,19 @@ class Watch:
         return [*map(Tensor.data_ptr, self._tensors), *private.versions(self._counted)]
 
     def _note(self) -> None:
-        views = defaultdict(list)
+        """Values on the CPU are read where they lie, which is safe while the addresses are the same."""
+        buffers, views = [], defaultdict(list)
         for tensor in self._tensors:
             if tensor.numel() and tensor.untyped_storage().nbytes() and not tensor.is_quantized:
                 size = tensor.numel() if tensor.is_contiguous() else 1
-                middle = tensor.detach().as_strided((size,), (1,))[size // 2 :]
-                views[tensor.device, tensor.dtype].append(middle[:_WATCHED_VALUES])
-        copies, variables = [*map(dict, self._namespaces)], [read() for read in self._readers]
-        self._noted = copies, variables, self._marks(), [*views.values()], _bits(views.values())
+                view = tensor.detach().as_strided((size,), (1,))[size // 2 :][:_WATCHED_VALUES]
+                if view.is_cpu:
+                    buffers.append((ctypes.c_char * view.nbytes).from_address(view.data_ptr()))
+                else:
+                    views[view.device, view.dtype].append(view)
 
+        def read() -> list[bytes]:
+            return [b"".join(buffers), *(bytes_of(torch.cat(alike)).tobytes() for alike in views.values())]
 
-_HOOKS = "forward_hooks", "forward_pre_hooks"
-
-
-def _bits(views: Any) -> list[Tensor]:
-    return [torch.cat(alike).view(torch.uint8) for alike in views]
+        copies, variables = [*map(dict, self._namespaces)], [*map(operator.call, self._readers)]
+        self._noted = copies, variables, self._marks(), read, read()

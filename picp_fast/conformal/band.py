@@ -83,7 +83,7 @@ class Outline(NamedTuple):
 
     def band(self, q: Tensor) -> Band:
         """Rounded outward, so that a point whose score equals q is covered. q leads with the sample axis."""
-        q = q.to(self.center).view(*q.shape, *[1] * (self.center.ndim - q.ndim))
+        q = q.to(self.center).view(q.shape + (1,) * (self.center.ndim - q.ndim))
         lower, upper = bounds(self.low, self.high, self.scale, q)
         lower = lower.fill_(-math.inf) if self.side == "upper" else lower
         return Band(

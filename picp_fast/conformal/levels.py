@@ -30,7 +30,7 @@ class Levels:
     def __init__(self, pooling: Pooling, known: dict[Rational, Sequence[Tensor]]) -> None:
         self._pooling, self._known = pooling, known
         self._scores: Scores | None = None
-        self._q: dict[Rational, Tensor] = {}
+        self._q: dict[tuple[int, int], Tensor] = {}
 
     @staticmethod
     def of(pooling: Pooling, scores: Scores, alphas: Sequence[Rational], tuning: Tensor | None) -> "Levels":
@@ -44,7 +44,7 @@ class Levels:
 
     def __getitem__(self, alpha: Rational) -> Tensor:
         """(1, channels, ...), or with groups (groups, channels, ...)."""
-        if alpha not in self._q:
+        if (key := alpha.as_integer_ratio()) not in self._q:  # a fraction's own hash is slow
             if alpha not in self._known and self._scores is not None:
                 self._find(self._scores, [alpha], [])
             if alpha not in self._known:
@@ -54,8 +54,8 @@ class Levels:
                     + (f"use alpha={float(below):g}, which covers more, or " if below else "")
                     + "calibrate with it"
                 )
-            self._q[alpha] = self._pooling.widest(self._known[alpha])
-        return self._q[alpha]
+            self._q[key] = self._pooling.widest(self._known[alpha])
+        return self._q[key]
 
     def state(self) -> dict[str, Any]:
         if self._scores is not None:

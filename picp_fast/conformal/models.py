@@ -44,7 +44,7 @@ def inference(model: object, modules: Sequence[nn.Module] | None = None) -> Iter
                     if module.training != training:
                         module.train(training)
             return
-    with torch.no_grad():
+    with torch.set_grad_enabled(False):
         yield
 
 

@@ -54,6 +54,8 @@ class Observer:
 
     def placed(self, x: Inputs) -> Inputs:
         """On the device. NumPy's default is float64, which a float32 module could not take."""
+        if isinstance(x, Tensor) and x.dtype != torch.float64 and self.device in (None, x.device):
+            return x
         return mapped(x, lambda t: t.to(self.device, self.dtype if t.dtype == torch.float64 else None))
 
     def outputs(self, x: Inputs, given: Tensor | None, indices: Sequence[int]) -> Columns:
@@ -70,7 +72,8 @@ class Observer:
         if not isinstance(output, Tensor) or output.is_complex():
             found = getattr(output, "dtype", type(output).__name__)
             raise TypeError(f"the model must return a tensor of real numbers, got {found}")
-        output = output.detach().to(torch.promote_types(output.dtype, torch.float32))
+        if output.requires_grad or output.dtype != torch.float32:
+            output = output.detach().to(torch.promote_types(output.dtype, torch.float32))
         if self.has_quantiles and (output.ndim < 2 or shape_of(output)[1] % 3):
             raise ValueError(
                 "CQR needs a model with three times the channels of y: its lower quantiles, medians and "
@@ -86,7 +89,7 @@ class Observer:
         """Of new samples. The caller has the model in eval mode."""
         x = self.placed(x)
         outputs = self.outputs(x, given, _ALL)
-        indices = _ALL if exporting() else range(len(outputs["prediction"]))
+        indices = _ALL if exporting() else range(outputs["prediction"].shape[0])
         evidence = Evidence(x, indices, self.sources, ids=None, **outputs)
         return evidence if self.sources.quantity is None else QuantityEvidence(evidence)
 

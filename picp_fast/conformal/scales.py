@@ -23,6 +23,7 @@ FACTORS: dict[str, Scale] = {
     "estimate": lambda evidence: evidence.estimate_size,
     "mean estimate": lambda evidence: evidence.mean_estimate,
 }
+_ONE = {"constant": (1.0,)}
 _UNIFORM = "constant", "mean estimate"  # over a sample
 
 
@@ -53,6 +54,8 @@ class Blend:
 
     def __call__(self, evidence: Evidence) -> Tensor:
         """Each term that varies over the grid takes one pass, into the same tensor."""
+        if self.weights == _ONE:
+            return FACTORS["constant"](evidence)
         if len(self.weights) == 1 and (1.0,) in self.weights.values():
             return reduce(torch.mul, _factors(next(iter(self.weights)), evidence, self.error_map))
         like, total, out = evidence.prediction, None, None
@@ -85,4 +88,4 @@ class Blend:
         return score(evidence.x, evidence.prediction, truth, lam[0])
 
 
-UNIT = Blend({"constant": (1.0,)})
+UNIT = Blend(_ONE)

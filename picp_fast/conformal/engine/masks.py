@@ -8,7 +8,8 @@ from torch import Tensor
 
 from picp_fast._utils.checks import refuse_samples
 from picp_fast._utils.masks import expanded
-from picp_fast.conformal.engine.arithmetic import flat
+from picp_fast.conformal.engine.arithmetic import flat, output_like
+from picp_fast.ops import memory
 
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -21,8 +22,9 @@ def filled(values: Tensor, mask: Tensor | None, outside: Tensor | float) -> Tens
     if not values.is_cpu or values.requires_grad or values.is_neg():
         return values.where(mask, outside)
     other = outside.view(_BITS[values.itemsize])
-    differences = values.view(other.dtype).bitwise_xor(other)
-    return differences.mul_(mask.view(torch.uint8).to(other.dtype)).bitwise_xor_(other).view(values.dtype)
+    differences = torch.bitwise_xor(bits := values.view(other.dtype), other, out=output_like(bits))
+    flags = memory.empty(mask.shape, bits).copy_(mask.view(torch.uint8))
+    return differences.mul_(flags).bitwise_xor_(other).view(values.dtype)
 
 
 def refuse_empty_masks(mask: Tensor, indices: Sequence[int] | np.ndarray) -> None:

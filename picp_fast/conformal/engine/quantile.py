@@ -13,12 +13,15 @@ import torch
 from torch import Tensor
 
 from picp_fast._utils.group import ALONE, Group
+from picp_fast.conformal.engine.arithmetic import output_like
+from picp_fast.conformal.engine.masks import filled
 from picp_fast.conformal.engine.ranks import Rational, rank_of
 from picp_fast.ops import kth_value
 from picp_fast.ops.histogram import add_histogram, keys_of, values_of
 
 _MOST_COUNTS = 1 << 20
 _FEWEST_BITS, _MOST_BITS = 4, 16  # of the answer, that one histogram finds
+_LONGEST_COUNT = 1 << 24  # that float32 holds
 _NUMBERS_PER_ROW = 16  # that a search keeps
 
 
@@ -69,6 +72,11 @@ class _Goals(NamedTuple):
         goals = (rank_of(alpha, (total + self.new) * unit) for alpha in self.alphas)
         return [max(min(goal, total * unit + 1), 1) for goal in goals]
 
+    def of_rows(self, totals: Tensor) -> Tensor:
+        """(levels, rows)."""
+        distinct, kind = totals.cpu().unique(return_inverse=True)
+        return torch.tensor([*map(self.of, distinct.tolist())]).T[:, kind].to(totals.device)
+
 
 def quantile(
     pool: Pool, alphas: Sequence[Rational], new_weight: float = 1.0, warned: int | None = None
@@ -112,15 +120,19 @@ def _select(pool: Pool, rows: slice, fits: bool, weights: Tensor | None, goals: 
         """Scores that do not count come last in any order."""
         for block in (block[:, row] for block in held) if fits else pool.read(rows):
             block = block.detach().to(like.dtype)
-            yield block.nan_to_num(math.inf, math.inf, -math.inf) if pool.has_gaps else block
+            yield (
+                torch.nan_to_num(block, math.inf, math.inf, -math.inf, out=output_like(block))
+                if pool.has_gaps
+                else block
+            )
 
     sizes = torch.cat([like.int(), *(_sizes(block, pool.has_gaps) for block in held or pool.read(rows))])
-    if is_at_hand:
-        counts, points = sizes.sum(0), int(sizes.max())
+    if is_at_hand and pool.points == 1:
+        return _by_padded_rank(held[0][..., 0].detach().to(like.dtype), sizes, goals)
+    if is_at_hand and (points := int(sizes.max())):
         samples = int(sizes.count_nonzero(0).max())
-        if samples and ((counts == samples * points) | (counts == 0)).all():
-            q = _by_rank(next(iter(blocks(slice(None)))), samples, points, goals)
-            return q.masked_fill_(counts == 0, math.nan)
+        if (sizes.sum(0) == samples * points).all():  # as under a mask that all samples share
+            return _by_rank(next(iter(blocks(slice(None)))), samples, points, goals)
 
     if weights is not None:
         weights = weights.to(like.device)
@@ -146,7 +158,9 @@ def _joined(blocks: Iterable[Tensor]) -> list[Tensor]:
 def _sizes(block: Tensor, has_gaps: bool) -> Tensor:
     """(samples, rows): the scores that count."""
     if has_gaps:
-        return (block == block).view(torch.uint8).sum(2, dtype=torch.int32)
+        block = block.detach().to(torch.promote_types(block.dtype, torch.float32))
+        present = torch.eq(block, block, out=output_like(block))  # vectorised only into its operands' type
+        return torch.stack([part.sum(2).int() for part in present.split(_LONGEST_COUNT, 2)]).sum(0).int()
     return block.new_full(block.shape[:2], block.shape[2], dtype=torch.int32)
 
 
@@ -163,16 +177,27 @@ def _by_rank(block: Tensor, samples: int, points: int, goals: _Goals) -> Tensor:
     return q
 
 
+def _by_padded_rank(scores: Tensor, present: Tensor, goals: _Goals) -> Tensor:
+    """For (samples, rows). Gaps become infinities, so many of them negative that all rows need one rank."""
+    gaps = (1 - present).cumsum(0, dtype=torch.int32)
+    totals, is_present, q = len(scores) - gaps[-1], present.bool(), []
+    for ranks in goals.of_rows(totals):
+        rank = int(ranks.max())
+        padding = filled(torch.full_like(scores, math.inf), gaps > (rank - ranks).int(), -math.inf)
+        found = kth_value(filled(scores, is_present, padding), min(rank, len(scores)), 0)
+        q.append(found.masked_fill_(ranks > totals, math.inf))
+    return torch.stack(q).masked_fill_(totals == 0, math.nan)
+
+
 def _by_comparison(
     scores: Tensor, weights: Tensor | None, totals: Tensor, goals: _Goals, group: Group
 ) -> Tensor:
     """For (samples, rows), with one score of each sample in a row: a bisection, side by side in all rows."""
-    keys, (distinct, kind) = keys_of(scores), totals.cpu().unique(return_inverse=True)
-    wanted = torch.tensor([*map(goals.of, distinct.tolist())])
-    wanted, holds = wanted.T[:, kind].to(keys.device), torch.empty_like(keys)
+    keys, wanted = keys_of(scores), goals.of_rows(totals)
+    holds = torch.empty_like(keys)
 
     def weight_through(pivot: Tensor) -> Tensor:
-        torch.le(keys, pivot, out=holds)  # comparisons are vectorised only into their operands' type
+        torch.le(keys, pivot, out=holds)
         return holds.sum(0, dtype=holds.dtype) if weights is None else (holds * weights[:, None]).sum(0)
 
     low, high = (end.expand_as(wanted) for end in keys_of(scores.new_tensor([-math.inf, math.inf])))

@@ -19,7 +19,7 @@ def bounds(low: Tensor, high: Tensor, scale: Tensor, q: Tensor) -> tuple[Tensor,
     backend = _backend(low, high, scale)
     if backend == "reference":
         return reference.bounds(low, high, scale, q)
-    return _BOUNDS(low, high, scale, q, backend)
+    return (_bounds if dispatch.direct(low, high, scale, q) else _BOUNDS)(low, high, scale, q, backend)
 
 
 def band_sums(
@@ -52,6 +52,8 @@ def _backend(*tensors: Tensor) -> str:
 
 def _rows(values: Tensor, like: Tensor) -> Tensor:
     """(samples or 1, channels or 1, points or 1), of what broadcasts to `like`."""
+    if values.shape == like.shape and like.ndim > 2:
+        return values.flatten(2).contiguous()
     shape = (1,) * (like.ndim - values.ndim) + values.shape
     if (points := torch.Size(shape[2:]).numel()) not in (1, like.shape[2:].numel()):
         values, points = values.expand(*shape[:2], *like.shape[2:]), like.shape[2:].numel()
@@ -60,8 +62,10 @@ def _rows(values: Tensor, like: Tensor) -> Tensor:
 
 def _bounds(low: Tensor, high: Tensor, scale: Tensor, q: Tensor, backend: str) -> tuple[Tensor, Tensor]:
     lower, upper = memory.empty(low.shape, low), memory.empty(low.shape, low)
-    operands = (_rows(tensor, low) for tensor in (low, high, scale, q, lower, upper))
-    dispatch.implementation("band", backend, low).bounds(*operands)
+    lows, others = _rows(low, low), [_rows(tensor, low) for tensor in (scale, q, lower, upper)]
+    dispatch.implementation("band", backend, low).bounds(
+        lows, lows if high is low else _rows(high, low), *others
+    )
     return lower, upper
 
 

@@ -45,7 +45,7 @@ def kth_value(x: Tensor, k: int | Sequence[int], dim: int | None = None) -> Tens
     if backend == "reference" or len(ranks) > _MOST_RANKS:
         out = reference.select(x, ranks)
     else:
-        out = _SELECT(x, ranks, backend)
+        out = (_select if dispatch.direct(x) else _SELECT)(x, ranks, backend)
     return out.view((len(ranks), *before, *after) if isinstance(k, Sequence) else (*before, *after))
 
 
