@@ -21,7 +21,7 @@ GUARANTEES = {name: name for name in ("marginal", "pointwise", "simultaneous")} 
 SHAPES = {"200 x 64²": (200, 64, 64), "1000 x 85²": (1000, 85, 85), "100 x 64³": (100, 64, 64, 64)}
 
 
-def fields(shape: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+def samples(shape: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     """σ, which serves as x, the prediction and the truth."""
     sigma, prediction = torch.rand(2, shape[0], 1, *shape[1:], device=device) + 0.5
     return sigma, prediction, prediction + sigma * torch.randn_like(sigma)
@@ -59,7 +59,7 @@ def peers_for(scores: Run, guarantee: str, device: torch.device) -> dict[str, Ru
 
 
 def calibrate(method: str, guarantee: str, shape: tuple[int, ...], device: torch.device) -> Contest:
-    (x, prediction, y), predictor = fields(shape, device), predictor_for(method, guarantee)
+    (x, prediction, y), predictor = samples(shape, device), predictor_for(method, guarantee)
 
     def scores() -> Tensor:
         return (y - prediction).abs_() if method == "standard" else (y - prediction).abs_().div_(x)
@@ -87,9 +87,9 @@ def stream(guarantee: str, order: str, limit: int, device: torch.device) -> Cont
 
 
 def use(work: str, shape: tuple[int, ...], device: torch.device) -> Contest:
-    x, prediction, y = fields((20, *shape[1:]), device)
+    x, prediction, y = samples((20, *shape[1:]), device)
     predictor = predictor_for("normalized").calibrate(x, y, prediction=prediction)
-    (x, prediction, y), q = fields(shape, device), predictor.calibration.q.item()
+    (x, prediction, y), q = samples(shape, device), predictor.calibration.q.item()
 
     def band() -> tuple[Tensor, Tensor]:
         radius = q * x
@@ -113,7 +113,7 @@ def use(work: str, shape: tuple[int, ...], device: torch.device) -> Contest:
 
 
 def against_mapie(count: int) -> Contest:
-    """Fields of one point, which is all that MAPIE knows: calibrate, then give as many bands."""
+    """Samples of one point, which is all that MAPIE knows: calibrate, then give as many bands."""
     from mapie.regression import SplitConformalRegressor
     from sklearn.linear_model import LinearRegression
 

@@ -67,8 +67,8 @@ def contest(shape: tuple[int, ...], device: torch.device, compiled: bool) -> Con
     peers = {"torch matmul": by_matmul, "torch convolutions": partial(residual, partial(convolved, kernels))}
     if compiled:
         peers = {"torch.compile": torch.compile(by_matmul, fullgraph=True, dynamic=False)}
-    walls = dict.fromkeys(FACES[: 2 * d], pf.Neumann()) | {"x-": pf.Dirichlet(), "x+": pf.Neumann(TRACTION)}
-    physics = pf.Elasticity(pf.Channel(0), boundary=walls, poisson=POISSON, plane="strain")
+    faces = dict.fromkeys(FACES[: 2 * d], pf.Neumann()) | {"x-": pf.Dirichlet(), "x+": pf.Neumann(TRACTION)}
+    physics = pf.Elasticity(pf.Channel(0), boundary=faces, poisson=POISSON, plane="strain")
     return Contest(
         ours=partial(physics, modulus, u),
         peers={name: partial(peer, modulus, u) for name, peer in peers.items()},

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from fractions import Fraction
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -119,6 +119,34 @@ def predict(size: Size = 256, method: str = "multigrid", correct: bool = True) -
     print(predictor.calibrate(rest, tuning=tuning).summary())
     base = measure("the model", lambda: model(x))
     measure("the model and its band", lambda: predictor.predict(x, prediction=model(x)), base)
+
+
+class Meshes(torch.utils.data.Dataset[dict[str, Any]]):
+    """Point clouds of about that many points, with areas, whose error follows their input."""
+
+    def __init__(self, count: int, points: int) -> None:
+        self.count, self.points = count, points
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        generator = torch.Generator().manual_seed(index)
+        source, noise, areas = torch.rand(3, 1, self.points - index % (self.points // 8), generator=generator)
+        return {
+            "x": {"source": source},
+            "y": source + source**2 * (noise - 0.5),
+            "point_weights": areas + 0.1,
+        }
+
+
+@app.command()
+def meshes(count: Annotated[int, typer.Argument(help="Of meshes.")], points: int = 1_000_000) -> None:
+    """Calibrate on meshes that differ in size, with point weights and a residual of the user's own."""
+    data, predictor = Meshes(count, points), pf.ConformalPredictor(lambda x: x["source"], lambda x, u: u**2)
+    base = measure("making the meshes", lambda: all(data[index] for index in range(count)))
+    measure(f"calibrate {count} x {points}", lambda: predictor.calibrate(data), base)
+    print(predictor.summary())
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Conformal quantiles of 200 fields of 64³ scores, against the best selection in torch and NumPy."""
+"""Conformal quantiles of 200 samples of 64³ scores, against the best selection in torch and NumPy."""
 
 import os
 import pickle
@@ -16,10 +16,10 @@ import picp_fast as pf
 from bench.case import Case, Contest, Run
 from bench.residual import SOURCE, padded
 
-FIELDS, GRID, ALPHA = 200, (64, 64, 64), 0.1
+SAMPLES, GRID, ALPHA = 200, (64, 64, 64), 0.1
 SHAPE = "200 x 64³"
 POINTS = 64**3
-POOLED_RANK, FIELD_RANK = 47_421_850, 181  # ceil(0.9 · 201 · 64³) and ceil(0.9 · 201)
+POOLED_RANK, SAMPLE_RANK = 47_421_850, 181  # ceil(0.9 · 201 · 64³) and ceil(0.9 · 201)
 
 ORDERS: dict[str, Callable[[Tensor], Tensor]] = {
     "random": lambda scores: scores,
@@ -72,11 +72,11 @@ def selections(scores: Tensor, rank: int) -> dict[str, Run]:
 
 
 def quantile(guarantee: str, order: str, device: torch.device) -> Contest:
-    scores = ORDERS[order](torch.randn(FIELDS, POINTS, device=device).abs_())
+    scores = ORDERS[order](torch.randn(SAMPLES, POINTS, device=device).abs_())
     peers = (
         selections(scores.view(-1), POOLED_RANK)
         if guarantee == "marginal"
-        else selections(scores, FIELD_RANK)
+        else selections(scores, SAMPLE_RANK)
     )
     ours = partial(pf.conformal_quantile, scores, ALPHA, guarantee)
     return Contest(ours, peers, tolerance=0, bytes=scores.nbytes)
@@ -84,7 +84,7 @@ def quantile(guarantee: str, order: str, device: torch.device) -> Contest:
 
 def calibration(order: str, device: torch.device) -> Contest:
     """From predictions to q: the residual of a diffusion equation, the PI-CP score and its quantile."""
-    x, prediction, truth = (torch.rand(FIELDS, 1, *GRID, device=device).add_(0.5) for _ in range(3))
+    x, prediction, truth = (torch.rand(SAMPLES, 1, *GRID, device=device).add_(0.5) for _ in range(3))
     if order != "random":  # the residual of zero is constant, so the scores have the truth's order
         prediction, truth = prediction.zero_(), ORDERS[order](truth)
     physics, lam = pf.Diffusion(coefficient=pf.Channel(0), source=SOURCE), 1e-4

@@ -1,4 +1,4 @@
-"""The diffusion residual against the same stencil in plain torch: harmonic faces, cells, walls at zero."""
+"""The diffusion residual against the same stencil in plain torch: harmonic faces, cells, zero outside."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -34,13 +34,15 @@ def in_place(k: Tensor, u: Tensor) -> Tensor:
         flux = u.diff(dim=dim).div_(resistance.narrow(dim, 0, n - 1) + resistance.narrow(dim, 1, n - 1))
         out.narrow(dim, 0, n - 1).add_(flux, alpha=2 * n**2)
         out.narrow(dim, 1, n - 1).sub_(flux, alpha=2 * n**2)
-        for wall in 0, n - 1:
-            out.select(dim, wall).addcmul_(k.select(dim, wall), u.select(dim, wall), value=-2 * n**2)
+        for boundary in 0, n - 1:
+            out.select(dim, boundary).addcmul_(
+                k.select(dim, boundary), u.select(dim, boundary), value=-2 * n**2
+            )
     return out
 
 
 def padded(k: Tensor, u: Tensor) -> Tensor:
-    """One expression, which torch.compile fuses. A wall is a neighbour of value and resistance zero."""
+    """One expression, which torch.compile fuses. A boundary is a neighbour of value and resistance zero."""
     resistance, out = k.reciprocal(), SOURCE
     for dim in range(2, u.ndim):
         n, ends = u.shape[dim], [0, 0] * (u.ndim - 1 - dim) + [1, 1]

@@ -78,9 +78,9 @@ def features(batch: int, *grid: int) -> dict[str, Callable[[], Any]]:
     calls = {
         "one pass: x + u": partial(torch.add, x, u, out=torch.empty_like(u)),
         "diffusion": partial(diffusion, x, u),
-        "diffusion, Robin walls": partial(robin, x, u),
+        "diffusion, Robin boundaries": partial(robin, x, u),
         "diffusion, periodic": partial(pf.Diffusion(k, 1.0, pf.Periodic()), x, u),
-        "diffusion, varying walls": partial(pf.Diffusion(k, 1.0, pf.Dirichlet(k), layout="node"), x, u),
+        "diffusion, varying boundaries": partial(pf.Diffusion(k, 1.0, pf.Dirichlet(k), layout="node"), x, u),
         "diffusion, gradient": gradient(diffusion, u),
         "diffusion, Robin, gradient": gradient(robin, u),
         "diffusion, estimate": partial(diffusion.estimate_error, x, u),
@@ -89,8 +89,8 @@ def features(batch: int, *grid: int) -> dict[str, Callable[[], Any]]:
         "laplacian": partial(pf.FiniteDifferences().laplacian, u),
     }
     if d > 1:
-        walls = dict.fromkeys(FACES[: 2 * d], pf.Neumann()) | {"x-": pf.Dirichlet(), "x+": pf.Neumann(1.0)}
-        beam, v = pf.Elasticity(k, boundary=walls), snapshots[:, :d].contiguous()
+        faces = dict.fromkeys(FACES[: 2 * d], pf.Neumann()) | {"x-": pf.Dirichlet(), "x+": pf.Neumann(1.0)}
+        beam, v = pf.Elasticity(k, boundary=faces), snapshots[:, :d].contiguous()
         calls["elasticity"] = partial(beam, x, v)
         calls["elasticity, estimate"] = partial(beam.estimate_error, x, v)
         calls["elasticity, gradient"] = gradient(beam, v)

@@ -89,7 +89,7 @@ class MeshGraphNet(nn.Module):
 
 
 def _senders(nodes: Tensor) -> Tensor:
-    """Each node's neighbours at x-, x+, y- and y+, and zero beyond a wall."""
+    """Each node's neighbours at x-, x+, y- and y+, and zero beyond a boundary."""
     padded = functional.pad(nodes, (0, 0, 1, 1, 1, 1))
     return torch.stack([padded[:, :-2, 1:-1], padded[:, 2:, 1:-1], padded[:, 1:-1, :-2], padded[:, 1:-1, 2:]])
 

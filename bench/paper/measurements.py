@@ -57,7 +57,7 @@ def best_rate(errors: Mapping[float, float]) -> float:
 
 @torch.no_grad()
 def seamless_error(folder: Folder, job: Job) -> Figures:
-    """Darcy's error once a ramp has removed the jump of log k between the walls that an FFT joins."""
+    """Darcy's error once a ramp has removed the jump of log k between the boundaries that an FFT joins."""
     logarithm = folder.held_out(job)[0][: job.test_fields].log()
     ramp = torch.linspace(-0.5, 0.5, job.resolution, device=folder.device)[:, None]
     x = (logarithm - ramp * (logarithm[:, :, -1:] - logarithm[:, :, :1])).exp()

@@ -163,7 +163,7 @@ def test_a_full_disk_is_named_and_damages_nothing(room, tmp_path, monkeypatch):
     calibrator.update(scores[:10])
     with monkeypatch.context() as patch:
         patch.setattr(os, "write", write)
-        with pytest.raises(OSError, match=f"No space left.*{tmp_path}"):
+        with pytest.raises(OSError, match=f"No space left.*{tmp_path.name}"):
             calibrator.update(scores[10:])
     assert calibrator.quantile() == pf.conformal_quantile(scores[:10], 0.1)
     assert calibrator.update(scores[10:]).quantile() == pf.conformal_quantile(scores, 0.1)

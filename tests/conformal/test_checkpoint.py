@@ -106,7 +106,7 @@ def test_a_stream_that_ends_early_is_refused(tmp_path):
 def test_damage_is_noticed(name, damage, tmp_path):
     interrupt(tmp_path)
     (tmp_path / name).write_bytes(damage((tmp_path / name).read_bytes()))
-    with pytest.raises(ValueError, match=f"{name} is damaged"):
+    with pytest.raises(ValueError, match=f"{Path(name).name} is damaged"):
         calibrate(tmp_path)
 
 
@@ -118,7 +118,7 @@ def test_a_full_disk_is_named_and_the_run_resumes_once_there_is_room(call, tmp_p
     interrupt(tmp_path)
     with monkeypatch.context() as patch:
         patch.setattr(os, call, full)
-        with pytest.raises(OSError, match=f"No space left.*{tmp_path}"):
+        with pytest.raises(OSError, match=f"No space left.*{tmp_path.name}"):
             calibrate(tmp_path)
     assert torch.equal(calibrate(tmp_path).q, calibrate(None).q)
 
