@@ -57,6 +57,9 @@ void apply(Function function, std::span<const Product> terms, std::span<const In
 #undef PICP_CASE
 }
 
+// Keeps a loop over two or three floats from becoming a call of memcpy.
+PICP_INLINE float in_order(const volatile float& value) { return value; }
+
 PICP_INLINE Index wrapped(Index place, Index points, Index period) {
   while (place < 0) place += period;
   if (place >= points)
@@ -189,21 +192,21 @@ void Interpreter::read(int index, const Source& source, Index snapshot, const Ti
       }
     });
   };
-  const Index length = end - begin;
-  if (outer[3] == 1) {
+  const Index length = end - begin, below = begin - low[3], above = high[3] - end;  // those two wrap around
+  if (outer[3] == 0) {
+    rows([=](const float* from, float* to) PICP_INLINE_LAMBDA {
+      for_each_vector(below + length + above, [=](Index k, int count) { store(to - below + k, splat(*from), count); });
+    });
+  } else if (outer[3] == 1 && std::max(below, above) <= std::min(period[3], grid[3] - 1)) {
+    const Index before = period[3] - below, after = grid[3] - period[3];
     rows([=](const float* from, float* to) PICP_INLINE_LAMBDA {
       for_each_vector(length, [=](Index k, int count) { store(to + k, load(from + begin + k, count), count); });
+      for (Index k = 0; k < below; ++k) to[k - below] = in_order(from[before + k]);
+      for (Index k = 0; k < above; ++k) to[length + k] = in_order(from[after + k]);
     });
-  } else if (outer[3] == 0) {
+  } else {
     rows([=](const float* from, float* to) PICP_INLINE_LAMBDA {
-      for_each_vector(length, [=, value = splat(*from)](Index k, int count) { store(to + k, value, count); });
-    });
-  }
-  // What is left goes column by column: all of a strided source, and the columns that wrap around.
-  for (Index k = low[3]; k < high[3]; ++k) {
-    if (k == begin && (outer[3] == 0 || outer[3] == 1) && (k = end) == high[3]) break;
-    rows([at = wrapped(k, grid[3], period[3]) * outer[3], k = k - begin](const float* from, float* to) {
-      to[k] = from[at];
+      for (Index k = low[3]; k < high[3]; ++k) to[k - begin] = from[wrapped(k, grid[3], period[3]) * outer[3]];
     });
   }
 

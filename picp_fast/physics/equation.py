@@ -226,9 +226,8 @@ class Equation:
         free, constants = scheme.constants(like)
         values = [evaluate(f"the parameter {n}", self.parameters[n], x, like) for n in scheme.parameters]
         fields = [as_tensor(value, like) for value in values] + [c.expand_as(like) for c in constants]
-        return FormulaOperator(
-            boundaries.axes, free, scheme.formula(x, like), fields, scheme.has_time
-        ), boundaries
+        formula = scheme.formula(x, like)
+        return FormulaOperator(boundaries.axes, free, formula, fields, scheme.has_time), boundaries
 
     @property
     def _function(self) -> Function:
@@ -255,22 +254,20 @@ class Equation:
 
     def _fewest_variables(self, x: Tensor, u: Tensor) -> int:
         """For a function with no `initial`: the fewest channels that it takes as a state."""
-        for count in (
-            range(1, min(x.shape[1], u.shape[1]) + 1) if isinstance(x, Tensor) and x.ndim > 1 else ()
-        ):
-            if u.shape[1] % count == 0:
-                with suppress(IndexError, RuntimeError, ValueError), torch.no_grad():
-                    FunctionOperator((), None, self._function, x)(u[:, :count])
-                    return count
+        most = min(x.shape[1], u.shape[1]) if isinstance(x, Tensor) and x.ndim > 1 else 0
+        for count in (count for count in range(1, most + 1) if u.shape[1] % count == 0):
+            with suppress(IndexError, RuntimeError, ValueError), torch.no_grad():
+                FunctionOperator((), None, self._function, x)(u[:, :count])
+                return count
         return 1  # whose call then raises the function's own error
 
     def _initial(self, x: Tensor, u: Tensor, count: int) -> Tensor:
-        like, fields = u.narrow(1, 0, 1), self.initial or tuple(map(Channel, range(count)))
-        if self.initial is None and isinstance(x, Tensor) and x.ndim == u.ndim:
-            first = x[:, :count]
-            if (first.shape, first.dtype, first.device) == (u[:, :count].shape, u.dtype, u.device):
-                return first
-        return torch.cat([as_tensor(evaluate("initial", f, x, like), like) for f in cast(Any, fields)], 1)
+        if self.initial is None and isinstance(x, Tensor) and x.dtype == u.dtype and x.device == u.device:
+            given, wanted = x.shape, u.shape
+            if given[2:] == wanted[2:] and given[0] == wanted[0] and given[1] >= count:
+                return x if given[1] == count else x.narrow(1, 0, count)
+        like, fields = u.narrow(1, 0, 1), cast(Any, self.initial or map(Channel, range(count)))
+        return torch.cat([as_tensor(evaluate("initial", f, x, like), like) for f in fields], 1)
 
     def _boundary_of(self, name: str) -> Boundary:
         boundary: Any = self.boundary

@@ -33,18 +33,20 @@ def evaluate(
     With an `initial` snapshot, which is evaluated first, the outputs are the variables' time derivatives, and
     the result is the residual of each step under the trapezoidal rule.
     """
-    if on_kernel(formula, state) and dispatch.unobserved(state, initial, *fields):
+    if on_kernel(formula, state):
         if dispatch.direct(state, initial, *fields):
             return cpu.evaluate(formula, state, fields, initial, time_step)
-        return _Evaluate.apply(formula, time_step, state, initial, *fields)
+        if dispatch.unobserved(state, initial, *fields):
+            return _Evaluate.apply(formula, time_step, state, initial, *fields)
     return _by_reference(formula, time_step, state, initial, *fields)
 
 
 def on_kernel(formula: Formula, state: Tensor) -> bool:
-    """Whether the C++ kernel runs this. On a GPU the reference runs, which `torch.compile` fuses."""
-    if dispatch.choose(state) != "cpu" or not dispatch.unobserved(state) or not len(state):
+    """Whether the C++ kernel can take this. A GPU runs the reference, which torch.compile fuses."""
+    if dispatch.choose(state) != "cpu" or torch.compiler.is_compiling() or not state.numel():
         return False
-    return formula.weights_are_numbers and dispatch.direct(*formula.boundary_values)
+    values = formula.boundary_values
+    return formula.weights_are_numbers and (not values or dispatch.direct(*values))
 
 
 def _by_reference(
