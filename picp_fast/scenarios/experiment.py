@@ -74,8 +74,8 @@ def run(
 ) -> dict[str, Any]:
     """Fill the folder `out`, resuming from the checkpoint there, and give the content of metrics.json."""
     out.mkdir(parents=True, exist_ok=True)
-    training, calibration, test = _generate(scenario, settings, cache)
-    surrogate = _train(scenario, settings, training, out / "checkpoint.safetensors", device)
+    training, calibration, test = generate_splits(scenario, settings, cache)
+    surrogate = train_surrogate(scenario, settings, training, out / "checkpoint.safetensors", device)
     surrogate.save(out / "model.safetensors")
 
     # The model runs once, for all the methods.
@@ -105,7 +105,7 @@ def run(
     return metrics
 
 
-def _generate(scenario: Scenario, settings: Settings, cache: Path | None) -> list[Fields]:
+def generate_splits(scenario: Scenario, settings: Settings, cache: Path | None) -> list[Fields]:
     """Training, calibration and test fields. The last two do not depend on the size of the first."""
     counts = [settings.test_fields, settings.calibration_fields, settings.training_fields]
     with progress_bar("generating", sum(counts)) as update:
@@ -119,7 +119,7 @@ def _generate(scenario: Scenario, settings: Settings, cache: Path | None) -> lis
     return list(zip(x.split(counts), y.split(counts), strict=True))[::-1]
 
 
-def _train(
+def train_surrogate(
     scenario: Scenario, settings: Settings, data: Fields, checkpoint: Path, device: torch.device
 ) -> Surrogate:
     x, y = data
