@@ -27,6 +27,7 @@ BANDS = {
     "auto": {},
     "corrected": {"correct": True},
 }
+QUANTITIES = {"peak": lambda x, u: u.abs().flatten(2).amax(2), "mean": lambda x, u: u.flatten(2).mean(2)}
 
 
 def rewritten(old: str, new: str) -> Callable[[Any], Any]:
@@ -165,20 +166,44 @@ def report(
         print(f"  {band:<36}{row}" + (f"{times[band] / times['model']:8.2f}x" if times else ""), flush=True)
 
 
+def report_quantities(name: str, physics: Any, model: pf.Surrogate, data: dict[str, Tensor]) -> None:
+    """Bands on one number of each channel. The widths are over that of the band without physics."""
+    x_old, y_old, x, y = (data[key] for key in ("x_old", "y_old", "x", "y"))
+    with torch.no_grad():
+        old, new = (torch.cat([*map(model, part.split(20))]) for part in (x_old, x))
+    print(f"\n{name}: width and coverage without physics, with it, and corrected")
+    for label, quantity in QUANTITIES.items():
+        bands = [
+            pf.ConformalPredictor(model, equation, quantity=quantity, correct=correct)
+            .calibrate(x_old, y_old, prediction=old)
+            .predict(x, prediction=new)
+            for equation, correct in [(None, False), (physics, False), (physics, True)]
+        ]
+        widths, truth = [(band.upper - band.lower).mean(0) for band in bands], quantity(x, y)
+        cells = [
+            f"{(width / widths[0]).mean():8.3f}{((band.lower <= truth) & (truth <= band.upper)).float().mean():7.1%}"
+            for band, width in zip(bands, widths, strict=True)
+        ]
+        print(f"  {label:<8}{''.join(cells)}", flush=True)
+
+
 def main(
     folder: Path,
     names: Annotated[list[str] | None, typer.Argument(help="Scenarios. By default all.")] = None,
     darcy_files: Annotated[Path | None, typer.Option(help="The folder of darcy_train_16.pt.")] = None,
     mistakes: Annotated[bool, typer.Option(help="Try wrong formulas and constants.")] = False,
+    quantities: Annotated[bool, typer.Option(help="Bands on the peak and the mean.")] = False,
     device: Annotated[str, typer.Option(help="cpu or cuda.")] = "cpu",
     batch_size: Annotated[int, typer.Option(help="Of the timed call. 0 times nothing.")] = 32,
 ) -> None:
     """Print each band's width over a constant band's at equal coverage, its coverage, and its time."""
     for name in [*(names or (MISTAKES if mistakes else SCENARIOS)), *[DARCY_FILES] * bool(darcy_files)]:
         physics, model, data = prepared(name, folder, darcy_files)
-        report(
-            name, physics, model.to(device), {k: v.to(device) for k, v in data.items()}, batch_size, mistakes
-        )
+        model, data = model.to(device), {key: values.to(device) for key, values in data.items()}
+        if quantities:
+            report_quantities(name, physics, model, data)
+        else:
+            report(name, physics, model, data, batch_size, mistakes)
 
 
 if __name__ == "__main__":

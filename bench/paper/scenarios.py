@@ -11,10 +11,10 @@ import numpy as np
 from picp_fast import scenarios
 from picp_fast.scenarios.cantilever import CANTILEVER_2D
 from picp_fast.scenarios.heat import HEAT_2D
-from picp_fast.scenarios.scenario import SOLVER_TOLERANCE, Fields, Randoms, stacked
+from picp_fast.scenarios.scenario import SOLVER_TOLERANCE, Samples, Randoms, stacked
 
 
-def _graded_plates(randoms: Randoms, resolution: int) -> Fields:
+def _graded_plates(randoms: Randoms, resolution: int) -> Samples:
     """log k is a plane of any slope, and one heater of any power sits in the middle."""
     points = np.stack(np.meshgrid(*[np.linspace(-0.5, 0.5, resolution)] * 2, indexing="ij"), -1)
     heater = np.exp(-(points**2).sum(-1) / 0.02) / (0.02 * np.pi)
@@ -22,7 +22,7 @@ def _graded_plates(randoms: Randoms, resolution: int) -> Fields:
     return x, HEAT_2D.physics.solve(x, tolerance=SOLVER_TOLERANCE)
 
 
-def _uniform_beams(randoms: Randoms, resolution: int) -> Fields:
+def _uniform_beams(randoms: Randoms, resolution: int) -> Samples:
     """The scenario's beams and loads, each beam with its mean stiffness everywhere."""
     x, _ = CANTILEVER_2D.draw(randoms, resolution)
     x[:, 0] = x[:, 0].mean((1, 2), keepdim=True)

@@ -14,7 +14,7 @@ _KINDS = "pf.Dirichlet(...), pf.Neumann(...), pf.Robin(...) or pf.Periodic()"
 @storable
 @dataclass(frozen=True)
 class Dirichlet:
-    """u = value on the wall. In elasticity, a clamp."""
+    """u = value on the boundary. In elasticity, a clamp."""
 
     value: VectorField = 0.0
 
@@ -25,7 +25,7 @@ class Dirichlet:
 @storable
 @dataclass(frozen=True)
 class Neumann:
-    """k ∂u/∂n = value on the wall, with n pointing outward: a positive value flows into the domain.
+    """k ∂u/∂n = value on the boundary, with n pointing outward: a positive value flows into the domain.
 
     In elasticity, a traction: σ n = value.
     """
@@ -39,7 +39,7 @@ class Neumann:
 @storable
 @dataclass(frozen=True)
 class Robin:
-    """k ∂u/∂n = transfer · (value - u) on the wall: exchange with surroundings that are at `value`.
+    """k ∂u/∂n = transfer · (value - u) on the boundary: exchange with surroundings that are at `value`.
 
     In elasticity, a bed of springs: σ n = transfer · (value - u).
     """
@@ -55,7 +55,7 @@ class Robin:
 @storable
 @dataclass(frozen=True)
 class Periodic:
-    """The wall is joined to the opposite one. In the "node" layout, the last point repeats the first."""
+    """The boundary is joined to the opposite one. In the "node" layout, the last point repeats the first."""
 
 
 Condition: TypeAlias = Dirichlet | Neumann | Robin | Periodic

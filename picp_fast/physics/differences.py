@@ -21,7 +21,7 @@ AXES = "xyz"
 class FiniteDifferences:
     """Derivatives of (batch, channels, *grid) fields: `d(u, "x")`, `d(u, "xy")`, `d.laplacian(u)`.
 
-    They are central where they fit, and one-sided of the same order near walls. They are differentiable.
+    They are central where they fit, and one-sided of the same order near boundaries. They are differentiable.
 
     Args:
         order: of accuracy, 2 or 4.

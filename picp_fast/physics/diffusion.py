@@ -17,6 +17,8 @@ from picp_fast.physics.protocol import storable
 from picp_fast.physics.solvers import Volumes, as_tensor
 from picp_fast.physics.steady import Steady
 
+_FURTHER_CYCLES, _SMALL_GRID = 3, 1 << 16
+
 
 @storable
 @dataclass(frozen=True, eq=False)
@@ -26,13 +28,13 @@ class Diffusion(Steady):
     Args:
         coefficient: k, positive. A number, a tensor, a `Channel` of the model's input or a function of it.
         source: f, in the same forms.
-        boundary: one condition for all walls, or one for each face: "x-", "x+", "y-", ... "x" is the first
+        boundary: one condition for every face, or one for each: "x-", "x+", "y-", ... "x" is the first
             axis of the grid.
         layout: points lie at (i + ½)/N for "cell", at i/(N - 1) for "node", and at i/N for "node-open".
         extent: the domain's length, or one for each axis.
         face_mean: how k between two points follows from k at them.
 
-    A Dirichlet wall adds 2k(g - u)/h² to a cell beside it. At a node on the wall, that is the whole residual.
+    A Dirichlet boundary adds 2k(g - u)/h² to a cell beside it. At a node on it, that is the whole residual.
     """
 
     coefficient: Field = 1.0
@@ -59,8 +61,12 @@ class Diffusion(Steady):
         system, source = self._system(x, u)
         return solvers.residual(system, u, source)
 
+    def further_estimates(self, x: Tensor, u: Tensor) -> list[Tensor]:
+        """For the fitted filter: the estimate after a few more cycles, on grids where those cost little."""
+        return [self.estimate_error(x, u, _FURTHER_CYCLES)] if u.shape[2:].numel() <= _SMALL_GRID else []
+
     def score(self, x: Tensor, prediction: Tensor, truth: Tensor, weight: float) -> Tensor:
-        """|truth - prediction| / (1 + weight · |residual|). With constant Dirichlet and Neumann walls,
+        """|truth - prediction| / (1 + weight · |residual|). With constant Dirichlet and Neumann boundaries,
         it takes one pass and stores no residual.
         """
         prediction, truth = checked_solution("prediction", prediction), checked_solution("truth", truth)
@@ -85,7 +91,9 @@ class Diffusion(Steady):
 
     def _system(self, x: Tensor, u: Tensor) -> tuple[Volumes, Tensor | float]:
         k, source = evaluate("coefficient", self.coefficient, x, u), evaluate("source", self.source, x, u)
-        lines, walls, uniform, stencil = self._domain.on_grid(x, u)
+        lines, boundaries, uniform, stencil = self._domain.on_grid(x, u)
         harmonic = self.face_mean == "harmonic"
-        system = Volumes(lines, walls, uniform, as_tensor(k, u), isinstance(k, Tensor), harmonic, stencil)
+        system = Volumes(
+            lines, boundaries, uniform, as_tensor(k, u), isinstance(k, Tensor), harmonic, stencil
+        )
         return system, source

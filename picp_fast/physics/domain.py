@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from picp_fast.ops.fields import positive
+from picp_fast.physics import solvers
 from picp_fast.physics.boundaries import (
     FACES,
     Boundary,
@@ -21,16 +22,16 @@ from picp_fast.physics.boundaries import (
 )
 from picp_fast.physics.fields import evaluate, evaluate_vector, is_uniform
 from picp_fast.physics.grid import Extent, Layout, lines, positions
-from picp_fast.physics.solvers import Line, Wall, stencil_of
+from picp_fast.physics.solvers import Line, stencil_of
 
 _MOST_FRAMES = 64
 
 
 class Frame(NamedTuple):
     lines: tuple[Line, ...]
-    walls: list[Wall]
+    boundaries: list[solvers.Boundary]
     uniform: bool  # whether they hold numbers only
-    stencil: Sequence[float]  # diffusion's, which holds only the walls' uniform values
+    stencil: Sequence[float]  # diffusion's, which holds only the boundaries' uniform values
 
 
 class OnGrid:
@@ -63,34 +64,39 @@ class Domain:
             frame, varying = known
             if not varying:
                 return frame
-            walls = frame.walls.copy()
+            boundaries = frame.boundaries.copy()
             for face, condition in varying:
-                walls[face] = _wall(face, condition, frame.lines, x, u)
-            return Frame(frame.lines, walls, False, frame.stencil)
+                boundaries[face] = _boundary(face, condition, frame.lines, x, u)
+            return Frame(frame.lines, boundaries, False, frame.stencil)
 
         along = tuple(lines(grid, self._layout, self._extent))
         faces = list(enumerate(conditions(self._boundary, len(grid))))
-        walls = [_wall(face, condition, along, x, u) for face, condition in faces]
+        boundaries = [_boundary(face, condition, along, x, u) for face, condition in faces]
         varying = [(face, c) for face, c in faces if not all(map(is_uniform, vars(c).values()))]
-        frame = Frame(along, walls, not varying, stencil_of(along, walls))
+        frame = Frame(along, boundaries, not varying, stencil_of(along, boundaries))
         if not compiling:
             if len(self._known) >= _MOST_FRAMES:
                 self._known.clear()
-            kept = [Wall(*wall[:5]) if face in dict(varying) else wall for face, wall in enumerate(walls)]
-            self._known[grid] = frame._replace(walls=kept), varying
+            kept = [
+                solvers.Boundary(*boundary[:5]) if face in dict(varying) else boundary
+                for face, boundary in enumerate(boundaries)
+            ]
+            self._known[grid] = frame._replace(boundaries=kept), varying
         return frame
 
 
-def _wall(face: int, condition: Condition, along: Sequence[Line], x: Tensor, u: Tensor) -> Wall:
+def _boundary(
+    face: int, condition: Condition, along: Sequence[Line], x: Tensor, u: Tensor
+) -> solvers.Boundary:
     line, dim, end = along[face // 2], 2 + face // 2, -(face % 2)
     place = dim, end, line.upper_gap if end else line.lower_gap, line.spacing
     if isinstance(condition, Periodic):
-        return Wall(*place, "periodic" if line.upper_gap else "twin")
+        return solvers.Boundary(*place, "periodic" if line.upper_gap else "twin")
     value = evaluate_vector(f"the value on {FACES[face]}", condition.value, x, u, (dim, end))
     if not isinstance(condition, Robin):
-        return Wall(*place, "dirichlet" if isinstance(condition, Dirichlet) else "neumann", value)
+        return solvers.Boundary(*place, "dirichlet" if isinstance(condition, Dirichlet) else "neumann", value)
     name = f"transfer on {FACES[face]}"
     transfer = evaluate(f"the {name}", condition.transfer, x, u[:, :1], (dim, end))
-    return Wall(
+    return solvers.Boundary(
         *place, "robin", value, positive(name, transfer) if isinstance(transfer, Tensor) else transfer
     )

@@ -5,6 +5,7 @@ from typing import Literal
 
 from torch import Tensor
 
+from picp_fast.ops.dispatch import shape_of
 from picp_fast.physics import solvers
 from picp_fast.physics.boundaries import Boundary, Dirichlet, checked_boundary
 from picp_fast.physics.domain import Domain
@@ -29,7 +30,7 @@ from picp_fast.physics.steady import Steady
 class Elasticity(Steady):
     """The residual f + div σ by bilinear or trilinear elements, in physical units and differentiable.
 
-    The displacement is (batch, d, *nodes) on a grid of d = 2 or 3 axes, with a node on each wall. The
+    The displacement is (batch, d, *nodes) on a grid of d = 2 or 3 axes, with a node on each boundary. The
     residual is the force on each node over the node's volume.
 
     Args:
@@ -72,17 +73,21 @@ class Elasticity(Steady):
 
     def _solution(self, name: str, u: Tensor) -> Tensor:
         u = checked_solution(name, u, "d", (2, 3))
-        return u if u.shape[1] == u.ndim - 2 else checked_solution(name, u, u.ndim - 2, (u.ndim - 2,))
+        return u if shape_of(u)[1] == u.ndim - 2 else checked_solution(name, u, u.ndim - 2, (u.ndim - 2,))
 
     def _channels(self, dimensions: int) -> int:
         return dimensions
 
     def _system(self, x: Tensor, u: Tensor) -> tuple[Elements, Values]:
-        (lines, walls, uniform, _), scalar, nu = self._domain.on_grid(x, u), u.narrow(1, 0, 1), self.poisson
+        (lines, boundaries, uniform, _), scalar, nu = (
+            self._domain.on_grid(x, u),
+            u.narrow(1, 0, 1),
+            self.poisson,
+        )
         modulus = evaluate("stiffness", self.stiffness, x, scalar)
         thin = len(lines) == 2 and self.plane == "stress"
         lame = nu / (1 + nu) / (1 - nu if thin else 1 - 2 * nu), 0.5 / (1 + nu)
         system = Elements(
-            lines, walls, uniform, as_tensor(modulus, scalar), isinstance(modulus, Tensor), lame
+            lines, boundaries, uniform, as_tensor(modulus, scalar), isinstance(modulus, Tensor), lame
         )
         return system, evaluate_vector("load", self.load, x, u)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from picp_fast._utils.checks import checked_count
+from picp_fast.ops.dispatch import widened
 from picp_fast.ops.fields import positive
 from picp_fast.ops.layer import without_autocast
 from picp_fast.physics import long_waves, solvers
@@ -46,6 +47,8 @@ _FEWEST_MARCHED = 5  # points, which differences of fourth order need
 
 @dataclass(frozen=True, eq=False)
 class Evolution(OnGrid):
+    """What the built-in equations in time share."""
+
     viscosity: Field
     time_step: float
     initial: Field = _FIRST_CHANNEL
@@ -67,20 +70,20 @@ class Evolution(OnGrid):
 
     @torch.no_grad()
     def check(self, x: Tensor, y: Tensor) -> float:
-        """How far true fields are from solving the equation: ‖time_step · residual‖ / ‖y‖, over the batch.
+        """How far true samples are from solving the equation: ‖time_step · residual‖ / ‖y‖, over the batch.
 
         That is the share of each snapshot that the step to it does not explain, the scheme's error included.
         """
-        unexplained = self(x, y).double().norm().item() * self.time_step
+        unexplained = widened(self(x, y)).norm().item() * self.time_step
         if not unexplained < torch.inf:
-            raise ValueError("y, the initial field, the forcing or a wall has a NaN or an infinity")
+            raise ValueError("y, the initial field, the forcing or a boundary has a NaN or an infinity")
         return unexplained / data_norm(y)
 
     @torch.no_grad()
     def estimate_error(self, x: Tensor, u: Tensor, cycles: int = 1) -> Tensor:
         """An estimate of solution - u. Each cycle takes one residual, and carries it forward in time.
 
-        One cycle knows only viscous decay, on a periodic grid. Further cycles bring in advection and walls.
+        One cycle knows only viscous decay, on a periodic grid. Further cycles bring in the rest.
         """
         cycles, u = checked_count("cycles", cycles), self._solution(u)
         if not len(u):
@@ -142,7 +145,7 @@ class Burgers(Evolution):
         source = derivative(torch.addcmul(u * u, before, before), "x")
         source = forcing - (source / 4).add_(u - before, alpha=1 / self.time_step)
 
-        # The rest is steady diffusion of the step's mean, walls included, with the steps as more fields.
+        # The rest is steady diffusion of the step's mean, with its boundaries. Each step is one more sample.
         def for_each_step(values: Tensor) -> Tensor:
             return values[:, None].expand(-1, u.shape[1], -1, -1).flatten(0, 1)
 
@@ -157,7 +160,7 @@ class Burgers(Evolution):
         if u.shape[2] < _FEWEST_MARCHED:
             return []
         (initial, viscosity, forcing), snapshot = self._fields(x, u), u[:, :1]
-        ends = self._domain.on_grid(x, snapshot).walls
+        ends = self._domain.on_grid(x, snapshot).boundaries
         fields = [initial, *(as_tensor(values, snapshot) for values in (viscosity, forcing))]
         for end in ends:  # a flux becomes a slope
             value, transfer = (as_tensor(v, end.layer(snapshot)) for v in (end.value, end.transfer))
@@ -167,12 +170,12 @@ class Burgers(Evolution):
         return [general.estimate_error(torch.cat(fields, 1), u)]
 
     def prescribed(self, x: Tensor, u: Tensor) -> Tensor:
-        """A bool tensor of the grid's shape: true at the nodes that lie on a Dirichlet wall."""
+        """A bool tensor of the grid's shape: true at the nodes that lie on a Dirichlet boundary."""
         return self._viscous(x, self._solution(u), 1.0).volumes()[0, 0] == 0
 
     def _viscous(self, x: Tensor, u: Tensor, viscosity: Tensor | float) -> Volumes:
-        lines, walls, uniform, stencil = self._domain.on_grid(x, snapshot := u[:, :1])
-        return Volumes(lines, walls, uniform, as_tensor(viscosity, snapshot), False, True, stencil)
+        lines, boundaries, uniform, stencil = self._domain.on_grid(x, snapshot := u[:, :1])
+        return Volumes(lines, boundaries, uniform, as_tensor(viscosity, snapshot), False, True, stencil)
 
     def _solution(self, u: Tensor) -> Tensor:
         return checked_solution("u", u, "snapshots", (1,))

@@ -13,7 +13,7 @@ from picp_fast.physics.solvers import Line
 Layout: TypeAlias = Literal["cell", "node", "node-open"]
 Extent: TypeAlias = float | Sequence[float]
 
-# A layout is the gap, in spacings, from the lower wall to the first point and from the last to the upper.
+# A layout is the gap, in spacings, from the lower boundary to the first point and from the last to the upper.
 GAPS: dict[Layout, tuple[float, float]] = {"cell": (0.5, 0.5), "node": (0.0, 0.0), "node-open": (0.0, 1.0)}
 
 

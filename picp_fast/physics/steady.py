@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from picp_fast._utils.checks import checked_count
+from picp_fast.ops.dispatch import widened
 from picp_fast.physics import solvers
 from picp_fast.physics.domain import OnGrid
 from picp_fast.physics.fields import positive_number
-from picp_fast.physics.solvers import Goal, System, Values
+from picp_fast.physics.solvers import Goal, System, Values, as_tensor, joined
 
 _CHECK = Goal(cycles=2000, tolerance=1e-5, anchored=True)
 
@@ -28,12 +29,15 @@ class Steady(OnGrid):
 
     @torch.no_grad()
     def estimate_error(self, x: Tensor, u: Tensor, cycles: int = 1) -> Tensor:
-        """An estimate of solution - u, from the residual of `u` and that many multigrid cycles."""
+        """An estimate of solution - u, from the residual of `u` and that many multigrid cycles.
+
+        `x` is the model's input and `u` a prediction. No sample's estimate depends on the others.
+        """
         u, cycles = self._solution("u", u), checked_count("cycles", cycles)
-        return self._correction(x, u, "u", Goal(cycles, anchored=True))
+        return self._correction(*self._system(x, u), u, "u", Goal(cycles, anchored=True))
 
     def prescribed(self, x: Tensor, u: Tensor) -> Tensor:
-        """A bool tensor of the grid's shape: true at the nodes that lie on a Dirichlet wall."""
+        """A bool tensor of the grid's shape: true at the nodes that lie on a Dirichlet boundary."""
         system, _ = self._system(x, self._solution("u", u))
         return system.volumes()[0, 0] == 0
 
@@ -41,7 +45,7 @@ class Steady(OnGrid):
     def solve(
         self, x: Tensor, guess: Tensor | None = None, *, tolerance: float = 1e-6, max_cycles: int = 500
     ) -> Tensor:
-        """The u whose residual is at most `tolerance` times that of zero, in each field, or an error.
+        """The u whose residual is at most `tolerance` times that of zero, in each sample, or an error.
 
         It has the shape, type and device of `guess`, or else the batch, grid and device of `x`. The tolerance
         is met in float64, before the result is rounded.
@@ -52,19 +56,18 @@ class Steady(OnGrid):
             guess is not None,
         )
         start = self._zeros(x) if guess is None else self._solution("guess", guess)
-        u = start.double()
-        return self._correction(x, u, "guess", goal).add_(u).to(start.dtype)
+        u, e = self._wide_correction(x, start, "guess", goal)
+        return e.add_(u).to(start.dtype).to(start.device)
 
     @torch.no_grad()
     def check(self, x: Tensor, y: Tensor) -> float:
-        """How far true fields are from solving the equation: ‖solution - y‖ / ‖y‖, over the batch.
+        """How far true samples are from solving the equation: ‖solution - y‖ / ‖y‖, over the batch.
 
         Data from this discretisation give about their rounding, and from another its error. A wrong layout,
         unit or sign gives much more.
         """
-        y = self._solution("y", y).double()
-        size = data_norm(y)
-        return self._correction(x, y, "y", _CHECK).norm().item() / size
+        size = data_norm(y := self._solution("y", y))
+        return self._wide_correction(x, y, "y", _CHECK)[1].norm().item() / size
 
     def _zeros(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor) or x.ndim < 3:
@@ -73,26 +76,33 @@ class Steady(OnGrid):
         zeros = x.new_zeros(len(x), self._channels(x.ndim - 2), *x.shape[2:], dtype=dtype)
         return self._solution("a solution on the grid of x", zeros)
 
-    def _correction(self, x: Tensor, u: Tensor, name: str, goal: Goal) -> Tensor:
+    def _wide_correction(self, x: Tensor, u: Tensor, name: str, goal: Goal) -> tuple[Tensor, Tensor]:
+        """`u` and its correction in float64: on the CPU, if its own device has no such type."""
+        if (wide := widened(u)).device == u.device:
+            return wide, self._correction(*self._system(x, wide), wide, name, goal)
         system, source = self._system(x, u)
+        source = widened(as_tensor(joined(source, u), u))
+        return wide, self._correction(system.prepared(u).map(widened), source, wide, name, goal)
+
+    def _correction(self, system: System, source: Values, u: Tensor, name: str, goal: Goal) -> Tensor:
         e, failure = solvers.correct(system, u, source, goal)
         if failure is None:
             return e
         if failure.cycles == 0:
             raise ValueError(
-                f"field {failure.field} of the batch has a NaN or an infinity in its source, on a wall, "
-                f"or in {name}"
+                f"sample {failure.sample} of the batch has a NaN or an infinity in its source, "
+                f"on a boundary, or in {name}"
             )
         advice = "Raise max_cycles or the tolerance"
         if system.floats:
-            advice = "No wall holds the solution, so one exists only if sources and fluxes balance"
+            advice = "No boundary holds the solution, so one exists only if sources and fluxes balance"
         raise RuntimeError(
-            f"the solve did not converge: after {failure.cycles} cycles, field {failure.field} of the "
+            f"the solve did not converge: after {failure.cycles} cycles, sample {failure.sample} of the "
             f"batch has a relative residual of {failure.residual:.1e}, above {goal.tolerance:g}. {advice}."
         )
 
 
 def data_norm(y: Tensor) -> float:
-    if (size := y.double().norm().item()) == 0:
+    if (size := widened(y).norm().item()) == 0:
         raise ValueError("y is empty or zero everywhere, so it has no relative error")
     return size

@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from picp_fast.ops.dispatch import widened
+
 
 def march(defects: Tensor, decay: Tensor, late: Tensor | float) -> Tensor:
     """The e with (e_n - e_n-1) + decay · (late · e_n + (1 - late) · e_n-1) = defects_n, and e_0 = 0.
@@ -20,7 +22,7 @@ def march(defects: Tensor, decay: Tensor, late: Tensor | float) -> Tensor:
 
 
 def accelerate(correction: Callable[[Tensor | None], Tensor], cycles: int) -> Tensor:
-    """About the e whose `correction` is zero, by Anderson's method, for each field on its own.
+    """About the e whose `correction` is zero, by Anderson's method, for each sample on its own.
 
     Adding corrections one after another diverges once advection matters. So each cycle starts from the
     combination of all earlier guesses whose combined correction is least. The first guess, None, is zero.
@@ -30,11 +32,11 @@ def accelerate(correction: Callable[[Tensor | None], Tensor], cycles: int) -> Te
     for _ in range(1, cycles):
         corrections.append(correction(guess).flatten(1))
         targets.append(guess.flatten(1) + corrections[-1])
-        history = torch.stack(corrections, 1).double()
+        history = widened(torch.stack(corrections, 1))
         gram = history @ history.mT
         diagonal = gram.diagonal(0, 1, 2)
         diagonal.mul_(1 + 1e-6).add_(1e-200)  # corrections may be parallel, or zero
         weights = torch.linalg.solve_ex(gram, torch.ones_like(diagonal)).result
-        weights = (weights / weights.sum(1, keepdim=True)).to(guess.dtype)
+        weights = (weights / weights.sum(1, keepdim=True)).to(guess.dtype).to(guess.device)
         guess = (weights[:, None] @ torch.stack(targets, 1)).view(guess.shape)
     return guess

@@ -1,4 +1,4 @@
-"""Problems with known physics and a seeded generator of solved fields."""
+"""Problems with known physics and a seeded generator of solved samples."""
 
 from picp_fast.scenarios.burgers import BURGERS_SHOCK, BURGERS_SMOOTH
 from picp_fast.scenarios.cantilever import CANTILEVER_2D, CANTILEVER_3D

@@ -6,14 +6,14 @@ import numpy as np
 from scipy.special import softmax
 
 from picp_fast.physics import Burgers, Channel
-from picp_fast.scenarios.scenario import Array, Fields, Randoms, Scenario, stacked
+from picp_fast.scenarios.scenario import Array, Randoms, Samples, Scenario, stacked
 
 _PHYSICS = Burgers(viscosity=Channel(1), time_step=0.1, layout="node-open", extent=2 * np.pi)
 _TIMES = _PHYSICS.time_step * np.arange(1, 11)
 _WAVES = np.arange(1, 5)
 
 
-def _draw(viscosities: tuple[float, float], randoms: Randoms, resolution: int) -> Fields:
+def _draw(viscosities: tuple[float, float], randoms: Randoms, resolution: int) -> Samples:
     points, xs, ys = 2 * np.pi * np.arange(resolution) / resolution, [], []
     for random in randoms:
         amplitudes = random.uniform(-1, 1, len(_WAVES)) / _WAVES

@@ -1,4 +1,4 @@
-"""Keeps generated fields on disk, one block to a file, so that a stopped job resumes too."""
+"""Keeps generated samples on disk, one block to a file, so that a stopped job resumes too."""
 
 import hashlib
 import warnings
@@ -18,7 +18,7 @@ FORMAT = Format("picp_fast block of fields", version=1)
 class Cache:
     """The blocks of one data set. Without a `root`, it holds nothing.
 
-    Its folder is named after `name` and a hash of the description, of the code that makes fields and of the
+    Its folder is named after `name` and a hash of the description, of the code that makes samples and of the
     libraries' versions. Nobody has to remember to raise a number when a generator changes.
     """
 
@@ -29,38 +29,38 @@ class Cache:
             self._folder = Path(root).expanduser() / f"{name}-{key}"
 
     def read(self, first: int) -> tuple[Tensor, Tensor] | None:
-        """The block that starts at that field. One that is damaged or misplaced counts as absent."""
+        """The block that starts at that sample. One that is damaged or misplaced counts as absent."""
         if self._folder is None:
             return None
         try:
             tensors, header = FORMAT.read(path := self._folder / f"{first}.safetensors")
-            fields = tensors["x"], tensors["y"]
+            samples = tensors["x"], tensors["y"]
         except (OSError, ValueError, KeyError):
             return None
-        return fields if header == _header(path, fields) else None
+        return samples if header == _header(path, samples) else None
 
-    def write(self, first: int, fields: tuple[Tensor, Tensor]) -> None:
+    def write(self, first: int, samples: tuple[Tensor, Tensor]) -> None:
         if self._folder is None or not self._writable:
             return
         path = self._folder / f"{first}.safetensors"
         try:
-            FORMAT.write(path, {"x": fields[0], "y": fields[1]}, _header(path, fields))
-        except OSError as error:  # the fields themselves are fine
+            FORMAT.write(path, {"x": samples[0], "y": samples[1]}, _header(path, samples))
+        except OSError as error:  # the samples themselves are fine
             self._writable = False
-            warnings.warn(f"the generated fields are not cached: {error}", stacklevel=3)
+            warnings.warn(f"the generated samples are not cached: {error}", stacklevel=3)
 
 
-def _header(path: Path, fields: tuple[Tensor, Tensor]) -> dict[str, str]:
+def _header(path: Path, samples: tuple[Tensor, Tensor]) -> dict[str, str]:
     return {
         "block": f"{path.parent.name}/{path.stem}",
-        "x": fingerprint(fields[0]),
-        "y": fingerprint(fields[1]),
+        "x": fingerprint(samples[0]),
+        "y": fingerprint(samples[1]),
     }
 
 
 @cache
 def _code() -> str:
-    parts = "scenarios", "physics", "ops/banded", "ops/diffusion", "ops/elasticity", "physics/solvers"
+    parts = "scenarios", "physics", "physics/solvers", "ops/banded", "ops/diffusion", "ops/elasticity"
     paths = [path for part in parts for path in sorted((Path(__file__).parents[1] / part).glob("*.py"))]
     if kernels := find_spec("picp_fast_kernels"):  # multigrid is in there. A GPU needs no build.
         for folder in kernels.submodule_search_locations or ():

@@ -7,14 +7,14 @@ import numpy as np
 from picp_fast.physics import Channel, Dirichlet, Elasticity, Neumann
 from picp_fast.physics.boundaries import FACES, Condition
 from picp_fast.scenarios.random_fields import smooth
-from picp_fast.scenarios.scenario import SOLVER_TOLERANCE, Array, Fields, Randoms, Scenario, stacked
+from picp_fast.scenarios.scenario import SOLVER_TOLERANCE, Array, Randoms, Samples, Scenario, stacked
 
 _EXTENT = (4.0, 1.0, 1.0)
 _CORRELATION_LENGTH = 0.5
 _TRACTION = 1e-4  # of the modulus, which bends the tip by under 1% of the length
 
 
-def _draw(physics: Elasticity, dimensions: int, randoms: Randoms, resolution: int) -> Fields:
+def _draw(physics: Elasticity, dimensions: int, randoms: Randoms, resolution: int) -> Samples:
     x = stacked([_inputs(random, resolution, dimensions) for random in randoms])
     return x, physics.solve(x, tolerance=SOLVER_TOLERANCE)
 

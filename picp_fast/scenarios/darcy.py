@@ -6,13 +6,13 @@ from scipy.sparse.linalg import spsolve
 
 from picp_fast.physics import Channel, Diffusion, Dirichlet, Neumann
 from picp_fast.scenarios.random_fields import matern
-from picp_fast.scenarios.scenario import Array, Fields, Randoms, Scenario, stacked
+from picp_fast.scenarios.scenario import Array, Randoms, Samples, Scenario, stacked
 
 _CORRELATION_LENGTH = 0.2
 _WIDEST_BAND = 256  # the band takes 8 n³ bytes, so finer grids go to the sparse solver
 
 
-def _draw(randoms: Randoms, resolution: int) -> Fields:
+def _draw(randoms: Randoms, resolution: int) -> Samples:
     # Rounded before the solve, so that the pressure belongs to the permeability that is stored.
     x = stacked([[np.exp(matern(random, resolution, _CORRELATION_LENGTH))] for random in randoms])
     return x, stacked([[_pressure(k)] for k in x[:, 0].double().numpy()])

@@ -15,7 +15,7 @@ from picp_fast.conformal import ConformalPredictor, Diagnostics
 from picp_fast.conformal.engine.ranks import exact_alphas
 from picp_fast.nn import FNO
 from picp_fast.scenarios import Scenario
-from picp_fast.scenarios.scenario import Fields
+from picp_fast.scenarios.scenario import Samples
 from picp_fast.training import Surrogate, relative_l2, train
 from picp_fast.training.surrogate import normalized
 
@@ -48,8 +48,8 @@ class Settings:
         # Now, and not after the training.
         if exact_alphas(self.alpha)[0] * (self.calibration_fields + 1) < 1:
             raise ValueError(
-                f"alpha={self.alpha} gives infinite bands with {self.calibration_fields} calibration fields: "
-                f"expected at least 1/{self.calibration_fields + 1}"
+                f"alpha={self.alpha} gives infinite bands with {self.calibration_fields} calibration "
+                f"samples: expected at least 1/{self.calibration_fields + 1}"
             )
 
 
@@ -79,7 +79,7 @@ def run(
     surrogate.save(out / "model.safetensors")
 
     # The model runs once, for all the methods.
-    (x_old, y_old), (x, y) = ((fields.to(device) for fields in part) for part in (calibration, test))
+    (x_old, y_old), (x, y) = ((samples.to(device) for samples in part) for part in (calibration, test))
     with torch.no_grad():
         old, new = (torch.cat([*map(surrogate, part.split(settings.batch_size))]) for part in (x_old, x))
     errors = relative_l2(new, y)
@@ -105,8 +105,8 @@ def run(
     return metrics
 
 
-def generate_splits(scenario: Scenario, settings: Settings, cache: Path | None) -> list[Fields]:
-    """Training, calibration and test fields. The last two do not depend on the size of the first."""
+def generate_splits(scenario: Scenario, settings: Settings, cache: Path | None) -> list[Samples]:
+    """Training, calibration and test samples. The last two do not depend on the size of the first."""
     counts = [settings.test_fields, settings.calibration_fields, settings.training_fields]
     with progress_bar("generating", sum(counts)) as update:
         x, y = scenario.generate(
@@ -120,7 +120,7 @@ def generate_splits(scenario: Scenario, settings: Settings, cache: Path | None) 
 
 
 def train_surrogate(
-    scenario: Scenario, settings: Settings, data: Fields, checkpoint: Path, device: torch.device
+    scenario: Scenario, settings: Settings, data: Samples, checkpoint: Path, device: torch.device
 ) -> Surrogate:
     x, y = data
     with seeded(settings.seed):
@@ -162,7 +162,7 @@ def _draw(
         y,
         x=x,
         residual=scenario.physics(x, band.prediction),
-        title=f"{scenario.name}: the test field with the median error, {error:.2%}.\n"
+        title=f"{scenario.name}: the test sample with the median error, {error:.2%}.\n"
         f"The auto band (α = {settings.alpha:g}) covers {band.covers(y).float().mean():.1%} of it.",
         input_names=scenario.input_names,
         output_names=scenario.output_names,

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from picp_fast.physics import Channel, Vorticity
 from picp_fast.physics.waves import Waves
-from picp_fast.scenarios.scenario import Array, Fields, Randoms, Scenario, stacked
+from picp_fast.scenarios.scenario import Array, Randoms, Samples, Scenario, stacked
 
 _VISCOSITY, _TIME_STEP, _SNAPSHOTS = 1e-3, 0.5, 8
 
 
-def _draw_vortices(randoms: Randoms, resolution: int) -> Fields:
+def _draw_vortices(randoms: Randoms, resolution: int) -> Samples:
     """The vortices do not carry their own vorticity anywhere, so they only decay, here for unit time."""
     points, xs, ys = 2 * np.pi * np.arange(resolution) / resolution, [], []
     for random in randoms:
@@ -34,7 +34,7 @@ def _forcing(x: Tensor) -> Tensor:
     return 0.1 * (phase.sin() + phase.cos())
 
 
-def _draw_flows(randoms: Randoms, resolution: int) -> Fields:
+def _draw_flows(randoms: Randoms, resolution: int) -> Samples:
     x = stacked([[_initial_vorticity(random, resolution)] for random in randoms])
     substeps = max(4, math.ceil(resolution / 16))  # at a speed of 0.1, the flow moves 0.8 spacings in each
     return x, roll_out(x, _forcing(x).float(), _VISCOSITY, _TIME_STEP, _SNAPSHOTS, substeps)

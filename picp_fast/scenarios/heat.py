@@ -1,4 +1,4 @@
-"""Steady heat conduction in the unit square or cube, with a few heaters and walls held at zero."""
+"""Steady heat conduction in the unit square or cube, with a few heaters and boundaries held at zero."""
 
 from functools import partial
 
@@ -6,12 +6,12 @@ import numpy as np
 
 from picp_fast.physics import Channel, Diffusion
 from picp_fast.scenarios.random_fields import heaters, smooth
-from picp_fast.scenarios.scenario import SOLVER_TOLERANCE, Array, Fields, Randoms, Scenario, stacked
+from picp_fast.scenarios.scenario import SOLVER_TOLERANCE, Array, Randoms, Samples, Scenario, stacked
 
 _PHYSICS = Diffusion(coefficient=Channel(0), source=Channel(1), layout="node")
 
 
-def _draw(dimensions: int, randoms: Randoms, resolution: int) -> Fields:
+def _draw(dimensions: int, randoms: Randoms, resolution: int) -> Samples:
     x = stacked([_inputs(random, resolution, dimensions) for random in randoms])
     return x, _PHYSICS.solve(x, tolerance=SOLVER_TOLERANCE)
 

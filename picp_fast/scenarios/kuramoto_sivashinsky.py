@@ -8,13 +8,13 @@ from scipy import fft
 
 from picp_fast.physics import Equation
 from picp_fast.scenarios.random_fields import periodic
-from picp_fast.scenarios.scenario import Array, Fields, Randoms, Scenario
+from picp_fast.scenarios.scenario import Array, Randoms, Samples, Scenario
 
 _LENGTH, _TIME_STEP, _SNAPSHOTS = 32.0, 1.0, 10
 _WARM_UP = 20.0  # after which a state lies on the attractor
 
 
-def _draw(randoms: Randoms, resolution: int) -> Fields:
+def _draw(randoms: Randoms, resolution: int) -> Samples:
     finer = max(4, math.ceil(96 / resolution))
     u = np.array([periodic(random, finer * resolution, 1, 0.05) for random in randoms])
     states = [advance(u - u.mean(1, keepdims=True), _WARM_UP, 80)]

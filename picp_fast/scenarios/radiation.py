@@ -7,12 +7,12 @@ from torch import Tensor
 
 from picp_fast.physics import Channel, Dirichlet, Equation
 from picp_fast.scenarios.random_fields import heaters, smooth
-from picp_fast.scenarios.scenario import Array, Fields, Randoms, Scenario, stacked
+from picp_fast.scenarios.scenario import Array, Randoms, Samples, Scenario, stacked
 
 _ITERATIONS = 30  # each takes off more than a third of the error
 
 
-def _draw(randoms: Randoms, resolution: int) -> Fields:
+def _draw(randoms: Randoms, resolution: int) -> Samples:
     x = stacked([_inputs(random, 2 * resolution - 1) for random in randoms])
     return x[..., ::2, ::2].contiguous(), solve(x[:, :1], x[:, 1:], _ITERATIONS)[..., ::2, ::2].contiguous()
 

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from picp_fast.physics import Channel, Equation, Neumann
 from picp_fast.scenarios.random_fields import smooth
-from picp_fast.scenarios.scenario import Array, Fields, Randoms, Scenario, stacked
+from picp_fast.scenarios.scenario import Array, Randoms, Samples, Scenario, stacked
 
 _DIFFUSIVITIES, _SIDE, _TIME_STEP, _SNAPSHOTS = (1e-3, 5e-3), 2.0, 0.25, 4
 
 
-def _draw(randoms: Randoms, resolution: int) -> Fields:
+def _draw(randoms: Randoms, resolution: int) -> Samples:
     x = stacked([_inputs(random, 2 * resolution) for random in randoms])
     y = roll_out(x[:, :2], x[:, 2], substeps=4)
     return torch.nn.functional.avg_pool2d(x, 2), torch.nn.functional.avg_pool2d(y, 2)

@@ -16,14 +16,19 @@ from picp_fast.scenarios.cache import Cache
 
 Array: TypeAlias = NDArray[np.floating]
 Randoms: TypeAlias = Sequence[np.random.Generator]
-Fields: TypeAlias = tuple[Tensor, Tensor]
+Samples: TypeAlias = tuple[Tensor, Tensor]
 
 SOLVER_TOLERANCE = 1e-7  # below what rounding the solution to float32 leaves
-_BLOCK_POINTS, _BLOCK_FIELDS = 1 << 17, 32  # a block's solve stays in cache
+_BLOCK_POINTS, _BLOCK_SAMPLES = 1 << 17, 32  # a block's solve stays in cache
 
 
 @dataclass(frozen=True)
 class Scenario:
+    """An equation with a seeded generator of inputs and their solutions, at any resolution.
+
+    `x, y = SCENARIOS["darcy"].generate(100)` gives data, and `SCENARIOS["darcy"].physics` their equation.
+    """
+
     name: str
     physics: Diffusion | Elasticity | Burgers | Vorticity | Equation
     dimensions: int
@@ -31,7 +36,7 @@ class Scenario:
     input_names: tuple[str, ...]  # of each channel
     output_names: tuple[str, ...]
     log_inputs: tuple[int, ...]  # the channels whose logarithm a model should see
-    draw: Callable[[Randoms, int], Fields]  # one (x, y) for each generator, at a resolution
+    draw: Callable[[Randoms, int], Samples]  # one (x, y) for each generator, at a resolution
 
     def generate(
         self,
@@ -41,11 +46,11 @@ class Scenario:
         seed: int = 0,
         cache: PathLike | None = None,
         on_field: Callable[[], object] = lambda: None,
-    ) -> Fields:
+    ) -> Samples:
         """`count` inputs and their solutions: float32, channels first, in physical units.
 
-        Field i depends only on the seed, i and the resolution. Fields are kept in the folder `cache`, and
-        taken from there if they were made before. `on_field()` is called once for each finished field.
+        Sample i depends only on the seed, i and the resolution. Samples are kept in the folder `cache`, and
+        taken from there if they were made before. `on_field()` is called once for each finished sample.
         """
         count, seed = checked_count("count", count), checked_count("seed", seed, 0)
         resolution = checked_count("resolution", self.resolution if resolution is None else resolution, 2)
@@ -56,20 +61,20 @@ class Scenario:
             torch.empty(count, len(names), *grid, dtype=torch.float32)
             for names in (self.input_names, self.output_names)
         )
-        # Always whole blocks, so that not even a field's rounding depends on the count.
-        block = min(max(_BLOCK_POINTS // resolution**self.dimensions, 1), _BLOCK_FIELDS)
+        # Always whole blocks, so that not even a sample's rounding depends on the count.
+        block = min(max(_BLOCK_POINTS // resolution**self.dimensions, 1), _BLOCK_SAMPLES)
         for first in range(0, count, block):
-            if (fields := store.read(first)) is None:
+            if (samples := store.read(first)) is None:
                 seeds = (np.random.SeedSequence(seed, spawn_key=(first + i,)) for i in range(block))
-                fields = self.draw([*map(np.random.default_rng, seeds)], resolution)
-                store.write(first, fields)
+                samples = self.draw([*map(np.random.default_rng, seeds)], resolution)
+                store.write(first, samples)
             wanted = min(block, count - first)
-            xs[first : first + wanted], ys[first : first + wanted] = (part[:wanted] for part in fields)
+            xs[first : first + wanted], ys[first : first + wanted] = (part[:wanted] for part in samples)
             for _ in range(wanted):
                 on_field()
         return xs, ys
 
 
-def stacked(fields: Sequence[Sequence[Array | float]]) -> Tensor:
-    """Each field's channels as one float32 batch. A number fills the grid."""
-    return torch.from_numpy(np.array([np.broadcast_arrays(*channels) for channels in fields], np.float32))
+def stacked(samples: Sequence[Sequence[Array | float]]) -> Tensor:
+    """Each sample's channels as one float32 batch. A number fills the grid."""
+    return torch.from_numpy(np.array([np.broadcast_arrays(*channels) for channels in samples], np.float32))

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from picp_fast.physics import Equation
 from picp_fast.scenarios.random_fields import periodic
-from picp_fast.scenarios.scenario import Fields, Randoms, Scenario, stacked
+from picp_fast.scenarios.scenario import Randoms, Samples, Scenario, stacked
 
 _GRAVITY, _VISCOSITY, _TIME_STEP, _SNAPSHOTS = 1.0, 5e-3, 0.1, 4
 _NAMES = "depth", "velocity along x", "velocity along y"
 
 
-def _draw(randoms: Randoms, resolution: int) -> Fields:
+def _draw(randoms: Randoms, resolution: int) -> Samples:
     x = stacked(
         [[mean + 0.1 * periodic(random, 2 * resolution, 2, 0.15) for mean in (1, 0, 0)] for random in randoms]
     )

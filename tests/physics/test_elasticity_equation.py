@@ -119,7 +119,7 @@ def test_derivatives_and_torch_func():
         (
             {"stiffness": torch.eye(4, 5)},
             (2, 4, 5),
-            r"stiffness must be positive.* is 0 in field 0 .* \(0, 1\)",
+            r"stiffness must be positive.* is 0 in sample 0 .* \(0, 1\)",
         ),
         ({"stiffness": -torch.ones(4, 5)}, (2, 4, 5), "stiffness must be positive.* is -1"),
         ({"stiffness": torch.full((4, 5), torch.nan)}, (2, 4, 5), "stiffness must be positive.* is nan"),

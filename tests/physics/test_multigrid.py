@@ -10,6 +10,7 @@ import picp_fast as pf
 from picp_fast.physics.solvers.multigrid import Multigrid
 from picp_fast.scenarios import SCENARIOS
 from tests.physics.support import KINDS, LAYOUTS, cantilever, chequerboard, direct_solution, random_walls
+from tests.stand_in import DEVICE
 from tests.support import on_reference, relative_error
 
 K = pf.Channel(0)
@@ -124,7 +125,7 @@ def test_a_solution_that_no_wall_holds(layout, wall):
 
     unbalanced = replace(physics, source=physics.source + 1)
     assert unbalanced.check(x, u) > 0.1
-    with pytest.raises(RuntimeError, match=r"did not converge.*No wall holds"):
+    with pytest.raises(RuntimeError, match=r"did not converge.*No boundary holds"):
         unbalanced.solve(x, max_cycles=30)
 
 
@@ -145,7 +146,7 @@ def test_check_exposes_a_wrong_description():
 def test_failures_are_errors_that_name_the_field():
     physics, x = pf.Diffusion(K, pf.Channel(1)), torch.rand(3, 2, 20, 20) + 0.5
     x[0, 1] = 0
-    with pytest.raises(RuntimeError, match="did not converge: after 2 cycles, field 1"):
+    with pytest.raises(RuntimeError, match="did not converge: after 2 cycles, sample 1"):
         physics.solve(x, max_cycles=2)
     with pytest.raises(RuntimeError, match="did not converge"):
         physics.solve(x, tolerance=1e-20, max_cycles=60)
@@ -156,10 +157,22 @@ def test_failures_are_errors_that_name_the_field():
     with pytest.raises(ValueError, match="zero everywhere"):
         physics.check(x, 0 * x[:, :1])
     x[2, 1, 3, 3] = torch.nan
-    with pytest.raises(ValueError, match="field 2 of the batch has a NaN"):
+    with pytest.raises(ValueError, match="sample 2 of the batch has a NaN"):
         physics.solve(x)
     assert physics.estimate_error(x, x[:, :1]).isnan().flatten(1).any(1).tolist() == [False, False, True]
     x[1, 0, 4, 5] = 0
     for call in physics.solve, physics.estimate_error, physics.check:
-        with pytest.raises(ValueError, match=r"coefficient must be positive.*field 1"):
+        with pytest.raises(ValueError, match=r"coefficient must be positive.*sample 1"):
             call(x, x[:, :1])
+
+
+@pytest.mark.parametrize("name", ["heat2d", "cantilever2d", "burgers-smooth"])
+def test_on_a_device_without_float64(name):
+    physics, (x, y) = SCENARIOS[name].physics, SCENARIOS[name].generate(2, resolution=9)
+    there, u = x.to(DEVICE), 0.9 * y
+    found = physics.estimate_error(there, u.to(DEVICE), 2)
+    assert relative_error(found.cpu(), physics.estimate_error(x, u, 2)) < 1e-3
+    assert physics.check(there, u.to(DEVICE)) == pytest.approx(physics.check(x, u), rel=1e-3)
+    if hasattr(physics, "solve"):
+        assert (solution := physics.solve(there)).device == there.device
+        assert relative_error(solution.cpu(), y) < 1e-5

@@ -1,8 +1,8 @@
-"""A steady equation with all its walls: its residual, and multigrid on it.
+"""A steady equation with all its boundaries: its residual, and multigrid on it.
 
 `System` and `multigrid.py` compose both from smaller ops and torch. That is the specification, and what runs
 on a GPU and under a compiler. On the CPU each is otherwise one call of C++, since the many small steps on
-walls and coarse grids would take far longer than the arithmetic.
+boundaries and coarse grids would take far longer than the arithmetic.
 """
 
 from typing import Any
@@ -14,15 +14,25 @@ from picp_fast.ops import dispatch
 from picp_fast.ops.dispatch import direct, unobserved
 from picp_fast.ops.fields import require_positive
 from picp_fast.physics.solvers import cpu, multigrid, transpose
+from picp_fast.physics.solvers.boundaries import Boundary, Line, Values, as_tensor, components, joined
 from picp_fast.physics.solvers.elements import Elements
 from picp_fast.physics.solvers.multigrid import Failure, Goal
 from picp_fast.physics.solvers.system import System
 from picp_fast.physics.solvers.volumes import Volumes, stencil_of
-from picp_fast.physics.solvers.walls import Line, Values, Wall, as_tensor, components, joined
 
 __all__ = [
-    "Elements", "Goal", "Line", "System", "Values", "Volumes", "Wall",
-    "as_tensor", "correct", "residual", "stencil_of",
+    "Boundary",
+    "Elements",
+    "Goal",
+    "Line",
+    "System",
+    "Values",
+    "Volumes",
+    "as_tensor",
+    "correct",
+    "joined",
+    "residual",
+    "stencil_of",
 ]  # fmt: skip
 
 
@@ -40,7 +50,7 @@ def residual(system: System, u: Tensor, source: Values) -> Tensor:
 
 
 class _Linear(torch.autograd.Function):
-    """The residual as a function of u and the source. Autograd would copy the whole field for each wall."""
+    """The residual as a function of u and the source. Autograd would copy all of u for each boundary."""
 
     @staticmethod
     def forward(
@@ -61,7 +71,7 @@ class _Linear(torch.autograd.Function):
 
 
 def correct(system: System, u: Tensor, source: Values, goal: Goal) -> tuple[Tensor, Failure | None]:
-    """What to add to `u` to come near the solution, and the first field that misses the goal. No gradients.
+    """What to add to `u` to come near the solution, and the first sample that misses the goal. No gradients.
 
     If any constant could be added, the correction has a mean of zero.
     """

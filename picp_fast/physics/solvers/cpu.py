@@ -11,12 +11,12 @@ from torch import Tensor
 from picp_fast.ops import banded, memory, native
 from picp_fast.ops.elasticity.element import couplings
 from picp_fast.ops.fields import packed
+from picp_fast.physics.solvers.boundaries import Kind, Line, Values
 from picp_fast.physics.solvers.elements import Elements, cells, element_bound, element_of
 from picp_fast.physics.solvers.multigrid import Failure, Goal
 from picp_fast.physics.solvers.system import System
 from picp_fast.physics.solvers.transfers import Matrices, coarsened, means, transfer
 from picp_fast.physics.solvers.volumes import Volumes
-from picp_fast.physics.solvers.walls import Kind, Line, Values
 
 _TABLES = torch.float32, torch.device("cpu")
 
@@ -28,7 +28,7 @@ def residual(system: System, u: Tensor, source: Values) -> tuple[Tensor, bool]:
 
 
 def correct(system: System, u: Tensor, source: Values, goal: Goal) -> tuple[Tensor, Failure | None]:
-    """A field whose k is not positive and finite fails."""
+    """A sample whose k is not positive and finite fails."""
     lame, wide = system.lame if isinstance(system, Elements) else None, u.dtype == torch.float64
     hierarchy = _hierarchy(system.lines, system.ends(), lame, native.current_instruction_set())
     workspace = memory.empty(
@@ -40,13 +40,13 @@ def correct(system: System, u: Tensor, source: Values, goal: Goal) -> tuple[Tens
 
 
 def _operands(system: Any, u: Tensor, source: Values) -> tuple[object, ...]:
-    walls = system.walls if system.uniform else native.exported(system.walls)
+    boundaries = system.boundaries if system.uniform else native.exported(system.boundaries)
     if isinstance(source, tuple):
         source = native.exported([packed(part) if isinstance(part, Tensor) else part for part in source])
     elif isinstance(source, Tensor):
         source = packed(source)
     method = (system.harmonic, ()) if isinstance(system, Volumes) else (False, couplings(system.element))
-    return packed(u), source, packed(system.k), walls, *method
+    return packed(u), source, packed(system.k), boundaries, *method
 
 
 @lru_cache(maxsize=16)
@@ -83,6 +83,6 @@ def _corner_maps(lines: Sequence[Line]) -> tuple[Matrices, Matrices]:
         elements = np.arange(line.intervals).repeat(2)
         nodes, shape = elements + np.arange(len(elements)) % 2, (line.intervals, line.points)
         corners[dim] = banded.from_entries(np.full(len(nodes), 0.5), elements, nodes, shape, *_TABLES)
-        on_wall = nodes % line.intervals == 0
-        around[dim] = banded.from_entries(1.0 + on_wall, nodes, elements, shape[::-1], *_TABLES)
+        on_boundary = nodes % line.intervals == 0
+        around[dim] = banded.from_entries(1.0 + on_boundary, nodes, elements, shape[::-1], *_TABLES)
     return corners, around

@@ -12,9 +12,9 @@ from picp_fast.ops import elasticity
 from picp_fast.ops.elasticity.element import stiffness
 from picp_fast.ops.elasticity.reference import on_elements, on_nodes, volumes
 from picp_fast.ops.fields import positive
+from picp_fast.physics.solvers.boundaries import Line, as_tensor
 from picp_fast.physics.solvers.system import System
-from picp_fast.physics.solvers.transfers import average, coarse_walls
-from picp_fast.physics.solvers.walls import Line, as_tensor
+from picp_fast.physics.solvers.transfers import average, coarse_boundaries
 
 
 @dataclass
@@ -36,9 +36,9 @@ class Elements(System):
 
     def interior(self, u: Tensor, source: Tensor | float) -> Tensor:
         r = elasticity.residual(u, self.k, as_tensor(source, u) if _present(source) else None, self.element)
-        for wall in self.walls:
-            if wall.kind == "neumann" and _present(wall.value):
-                wall.layer(r).add_(wall.value, alpha=1 / wall.width)
+        for boundary in self.boundaries:
+            if boundary.kind == "neumann" and _present(boundary.value):
+                boundary.layer(r).add_(boundary.value, alpha=1 / boundary.width)
         return r
 
     def interior_bound(self) -> Tensor:
@@ -51,7 +51,7 @@ class Elements(System):
         modulus = average(
             on_elements(self.k, [line.points for line in self.lines]), cells(self.lines), cells(lines)
         )
-        return replace(self, lines=lines, walls=coarse_walls(self, lines), k=modulus)
+        return replace(self, lines=lines, boundaries=coarse_boundaries(self, lines), k=modulus)
 
 
 def element_of(lame: tuple[float, float], lines: Sequence[Line]) -> tuple[float, ...]:

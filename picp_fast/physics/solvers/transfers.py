@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from picp_fast.ops import banded
+from picp_fast.physics.solvers.boundaries import Boundary, Kind, Line
 from picp_fast.physics.solvers.system import System
-from picp_fast.physics.solvers.walls import Kind, Line, Wall
 
 Matrices = dict[int, banded.Banded]  # by dim
 
@@ -67,7 +67,7 @@ def transfer(
     dtype: torch.dtype,
     device: torch.device,
 ) -> Transfer:
-    """`ends` has each wall's kind and share."""
+    """`ends` has each boundary's kind and share."""
     result = Transfer({}, {})
     for axis, (line, half) in enumerate(zip(fine, coarse, strict=True)):
         if line.points > half.points:
@@ -92,15 +92,15 @@ def average(field: Tensor, fine: Sequence[Line], coarse: Sequence[Line], skip: i
     return field
 
 
-def coarse_walls(fine: System, lines: Sequence[Line]) -> list[Wall]:
+def coarse_boundaries(fine: System, lines: Sequence[Line]) -> list[Boundary]:
     return [
-        wall._replace(
-            spacing=lines[wall.dim - 2].spacing,
-            transfer=average(wall.transfer, fine.lines, lines, wall.dim)
-            if isinstance(wall.transfer, Tensor)
-            else wall.transfer,
+        boundary._replace(
+            spacing=lines[boundary.dim - 2].spacing,
+            transfer=average(boundary.transfer, fine.lines, lines, boundary.dim)
+            if isinstance(boundary.transfer, Tensor)
+            else boundary.transfer,
         )
-        for wall in fine.walls
+        for boundary in fine.boundaries
     ]
 
 
@@ -121,7 +121,7 @@ def _interpolation(
     place = (rows + fine.lower_gap) * coarse.intervals / fine.intervals - coarse.lower_gap
     left = np.floor(place).astype(int)
     columns, weights = np.stack([left, left + 1]), np.stack([left + 1 - place, place - left])
-    # A point beyond a wall is the wrapped one, or mirrors the last: with its sign turned if the wall is held.
+    # A point beyond a boundary is the wrapped one, or mirrors the last: with its sign turned if Dirichlet.
     for (kind, _), beyond, gap in (
         (lower, columns < 0, fine.lower_gap),
         (upper, columns > last, fine.upper_gap),

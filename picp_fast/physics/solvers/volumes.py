@@ -9,9 +9,9 @@ from torch import Tensor
 from picp_fast.ops import diffusion
 from picp_fast.ops.diffusion import reference
 from picp_fast.ops.diffusion.stencil import Axis, Weights, flatten
+from picp_fast.physics.solvers.boundaries import Boundary, Line
 from picp_fast.physics.solvers.system import System
-from picp_fast.physics.solvers.transfers import average, coarse_walls
-from picp_fast.physics.solvers.walls import Line, Wall
+from picp_fast.physics.solvers.transfers import average, coarse_boundaries
 
 
 @dataclass
@@ -25,29 +25,35 @@ class Volumes(System):
     @property
     def stencil(self) -> Sequence[float]:
         if self.known_stencil is None:
-            self.known_stencil = stencil_of(self.lines, self.walls)
+            self.known_stencil = stencil_of(self.lines, self.boundaries)
         return self.known_stencil
 
     @property
     def in_kernel(self) -> bool:
-        return self.uniform and all(wall.kind in ("dirichlet", "neumann") for wall in self.walls)
+        return self.uniform and all(boundary.kind in ("dirichlet", "neumann") for boundary in self.boundaries)
 
     def interior(self, u: Tensor, source: Tensor | float) -> Tensor:
         r = diffusion.residual(u, self.k, source, self.stencil, self.harmonic, self.check)
-        for wall in self.walls:  # the stencil has zero for a value that varies
-            if isinstance(wall.value, Tensor) and wall.kind == "neumann":
-                wall.layer(r).add_(wall.value, alpha=1 / wall.width)
-            elif isinstance(wall.value, Tensor) and wall.kind == "dirichlet":
-                wall.layer(r).add_(wall.layer(self.k) * wall.value, alpha=_weights(wall).conductance)
+        for boundary in self.boundaries:  # the stencil has zero for a value that varies
+            if isinstance(boundary.value, Tensor) and boundary.kind == "neumann":
+                boundary.layer(r).add_(boundary.value, alpha=1 / boundary.width)
+            elif isinstance(boundary.value, Tensor) and boundary.kind == "dirichlet":
+                boundary.layer(r).add_(
+                    boundary.layer(self.k) * boundary.value, alpha=_weights(boundary).conductance
+                )
         return r
 
-    def conductance(self, wall: Wall) -> Tensor | float | None:
-        if wall.kind == "robin" and wall.gap:  # in series with the gap
-            return 1 / (1 / wall.transfer + wall.gap * wall.spacing / wall.layer(self.k)) / wall.width
-        if wall.kind == "periodic" and self.k.shape[wall.dim] > 1:
-            face = reference.face_mean(wall.layer(self.k), wall.opposite(self.k), self.harmonic)
-            return face / wall.spacing**2
-        return super().conductance(wall)
+    def conductance(self, boundary: Boundary) -> Tensor | float | None:
+        if boundary.kind == "robin" and boundary.gap:  # in series with the gap
+            return (
+                1
+                / (1 / boundary.transfer + boundary.gap * boundary.spacing / boundary.layer(self.k))
+                / boundary.width
+            )
+        if boundary.kind == "periodic" and self.k.shape[boundary.dim] > 1:
+            face = reference.face_mean(boundary.layer(self.k), boundary.opposite(self.k), self.harmonic)
+            return face / boundary.spacing**2
+        return super().conductance(boundary)
 
     def interior_bound(self) -> Tensor:
         """Each row's sum of absolute values, which is its product with a chequerboard of signs."""
@@ -56,32 +62,34 @@ class Volumes(System):
             signs.movedim(dim, 0)[::2].neg_()
         return self.interior(signs.expand_as(self.k), 0.0).abs_()
 
-    def with_walls(self, walls: Sequence[Wall]) -> Self:
-        return replace(self, walls=walls, check=False, known_stencil=None)
+    def with_boundaries(self, boundaries: Sequence[Boundary]) -> Self:
+        return replace(self, boundaries=boundaries, check=False, known_stencil=None)
 
     def coarse(self, lines: Sequence[Line]) -> Self:
         k = average(self.k, self.lines, lines)
-        return replace(self.with_walls(coarse_walls(self, lines)), lines=lines, k=k, harmonic=False)
+        return replace(self.with_boundaries(coarse_boundaries(self, lines)), lines=lines, k=k, harmonic=False)
 
 
-def stencil_of(lines: Sequence[Line], walls: Sequence[Wall]) -> list[float]:
-    return flatten([_axis(line, *walls[2 * axis : 2 * axis + 2]) for axis, line in enumerate(lines)])
+def stencil_of(lines: Sequence[Line], boundaries: Sequence[Boundary]) -> list[float]:
+    return flatten([_axis(line, *boundaries[2 * axis : 2 * axis + 2]) for axis, line in enumerate(lines)])
 
 
-def _axis(line: Line, lower: Wall, upper: Wall) -> Axis:
+def _axis(line: Line, lower: Boundary, upper: Boundary) -> Axis:
     first, last = _weights(lower), _weights(upper)
-    if line.points == 1:  # one cell between both walls, which act in parallel
+    if line.points == 1:  # one cell between both boundaries, which act in parallel
         conductance = first.conductance + last.conductance
         ghost = (first.conductance * first.ghost + last.conductance * last.ghost) / (conductance or 1)
         first = last = Weights(first.scale, conductance, ghost, first.supply + last.supply)
     return Axis(first, last, 1 / line.spacing**2)
 
 
-def _weights(wall: Wall) -> Weights:
-    """The weights of the points nearest a wall."""
-    h, value = wall.spacing, wall.value if isinstance(wall.value, float) else 0.0
-    if wall.pins:
+def _weights(boundary: Boundary) -> Weights:
+    """The weights of the points nearest a boundary."""
+    h, value = boundary.spacing, boundary.value if isinstance(boundary.value, float) else 0.0
+    if boundary.pins:
         return Weights(scale=0.0, conductance=2 / h**2, ghost=value)
-    if wall.kind == "dirichlet":
-        return Weights(scale=1 / h**2, conductance=1 / (wall.gap * h**2), ghost=value)
-    return Weights(scale=1 / (h * wall.width), supply=value / wall.width if wall.kind == "neumann" else 0.0)
+    if boundary.kind == "dirichlet":
+        return Weights(scale=1 / h**2, conductance=1 / (boundary.gap * h**2), ghost=value)
+    return Weights(
+        scale=1 / (h * boundary.width), supply=value / boundary.width if boundary.kind == "neumann" else 0.0
+    )

@@ -1,11 +1,11 @@
-"""The axes of a grid, its walls, and the values on them."""
+"""The axes of a grid, its boundaries, and the values on them."""
 
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-# A "twin" is a periodic wall whose points are stored on both sides.
+# A "twin" is a periodic boundary whose points are stored on both sides.
 Kind = Literal["dirichlet", "neumann", "robin", "periodic", "twin"]
 
 
@@ -27,7 +27,7 @@ class Line(NamedTuple):
         return self.points if self.upper_gap else self.points - 1
 
 
-class Wall(NamedTuple):
+class Boundary(NamedTuple):
     """A condition on one face. Its tensors have the shape of the layer of points nearest that face."""
 
     dim: int
@@ -51,7 +51,7 @@ class Wall(NamedTuple):
 
     @property
     def share(self) -> float:
-        """The width of the layer's volumes, in spacings. They reach the wall where the flux is known."""
+        """The width of the layer's volumes, in spacings. They reach the boundary where the flux is known."""
         return 1.0 if self.kind in ("dirichlet", "periodic") else self.gap + 0.5
 
     @property
@@ -71,5 +71,5 @@ def joined(values: Values, u: Tensor) -> Tensor | float:
     if not isinstance(values, tuple):
         return values
     varies = any(isinstance(component, Tensor) for component in values)
-    scalar = u[:, :1] if varies else u[:1, :1]  # one field then serves the batch
+    scalar = u[:, :1] if varies else u[:1, :1]  # one sample then serves the batch
     return torch.cat([as_tensor(component, scalar) for component in values], 1).expand(u.shape)
