@@ -181,7 +181,7 @@ def report_quantities(name: str, physics: Any, model: pf.Surrogate, data: dict[s
         ]
         widths, truth = [(band.upper - band.lower).mean(0) for band in bands], quantity(x, y)
         cells = [
-            f"{(width / widths[0]).mean():8.3f}{((band.lower <= truth) & (truth <= band.upper)).float().mean():7.1%}"
+            f"{(width / widths[0]).mean():8.3f}{band.covers(truth).float().mean():7.1%}"
             for band, width in zip(bands, widths, strict=True)
         ]
         print(f"  {label:<8}{''.join(cells)}", flush=True)

@@ -17,7 +17,8 @@ from picp_fast.physics.protocol import storable
 from picp_fast.physics.solvers import Volumes, as_tensor
 from picp_fast.physics.steady import Steady
 
-_FURTHER_CYCLES, _SMALL_GRID = 3, 1 << 16
+_FURTHER_CYCLES = 2  # with more, a corrected band could be as narrow as rounding, which differs by machine
+_SMALL_GRID = 1 << 16
 
 
 @storable
@@ -62,7 +63,7 @@ class Diffusion(Steady):
         return solvers.residual(system, u, source)
 
     def further_estimates(self, x: Tensor, u: Tensor) -> list[Tensor]:
-        """For the fitted filter: the estimate after a few more cycles, on grids where those cost little."""
+        """For the fitted filter: the estimate after one more cycle, on grids where that costs little."""
         return [self.estimate_error(x, u, _FURTHER_CYCLES)] if u.shape[2:].numel() <= _SMALL_GRID else []
 
     def score(self, x: Tensor, prediction: Tensor, truth: Tensor, weight: float) -> Tensor:

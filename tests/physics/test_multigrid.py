@@ -171,7 +171,7 @@ def test_on_a_device_without_float64(name):
     physics, (x, y) = SCENARIOS[name].physics, SCENARIOS[name].generate(2, resolution=9)
     there, u = x.to(DEVICE), 0.9 * y
     found = physics.estimate_error(there, u.to(DEVICE), 2)
-    assert relative_error(found.cpu(), physics.estimate_error(x, u, 2)) < 1e-3
+    assert relative_error(found.cpu(), on_reference(physics.estimate_error, x, u, 2)) < 1e-3
     assert physics.check(there, u.to(DEVICE)) == pytest.approx(physics.check(x, u), rel=1e-3)
     if hasattr(physics, "solve"):
         assert (solution := physics.solve(there)).device == there.device
