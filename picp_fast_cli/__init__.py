@@ -41,7 +41,7 @@ from picp_fast_cli.options import (
 
 SCENARIO_NAMES = (
     "darcy, heat2d, heat3d, cantilever2d, cantilever3d, taylor-green, burgers-smooth, burgers-shock, "
-    "vorticity"
+    "vorticity, reaction-diffusion, shallow-water, kuramoto-sivashinsky, radiation"
 )
 
 app = typer.Typer(
@@ -353,3 +353,20 @@ def info() -> None:
 
         for name, value in describe():
             typer.echo(f"{name:<17}{value}")
+
+
+@app.command()
+def check(
+    device: Annotated[
+        list[str] | None, Option(help="Such as cpu or cuda:1; repeat it for more. By default every device.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Run each kernel on this machine's devices against the float64 reference.
+
+    Prints each one's error, and its speed-up over plain torch. Fails if any error is too large.
+    """
+    with one_line_errors():
+        from picp_fast_cli.checking import check
+
+        check(device, json)

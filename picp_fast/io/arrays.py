@@ -33,12 +33,12 @@ class Array:
     open: Callable[[], AbstractContextManager[Read]]
     strides: Sequence[int] = ()  # only their order matters; row-major if empty
     chunks: tuple[int, ...] | None = None  # the shape of the pieces that can only be read whole
-    is_stream: bool = False  # it can only be read from start to end
+    is_stream: bool = False  # it can only be read from start to end, or loaded whole
     cut_short_at: int | None = None  # the first entry of the slowest axis that a truncated file lacks
     encoding: Mapping[str, Any] = field(default_factory=dict)  # attributes for packed and missing values
     dimensions: tuple[str, ...] = ()  # the file's own names for the axes
     axes: str | None = None  # a letter for each axis, or "?", if the file tells
-    coordinates: Mapping[str, "Array"] = field(default_factory=dict)  # of the points, by letter
+    coordinates: Mapping[int, "Array"] = field(default_factory=dict)  # of the points, by axis
 
     def __str__(self) -> str:
         return f"{self.name!r} in {self.path}" if self.name else str(self.path)
@@ -64,6 +64,12 @@ class Array:
 
         variable = xarray.Variable("point", stored.reshape(-1), dict(self.encoding))
         return xarray.decode_cf(xarray.Dataset({"values": variable}))["values"].values.reshape(stored.shape)
+
+    def line(self) -> Values:
+        """The values of an array of coordinates. Of several rows, one for each trajectory, the first."""
+        with blamed_on(self), self.open() as read:
+            values = self.decode(read(tuple(slice(0, size) for size in self.shape)))
+        return values.reshape(-1, self.shape[-1])[0]
 
 
 def sizes_of(box: Box) -> list[int]:

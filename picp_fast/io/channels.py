@@ -50,7 +50,7 @@ class Channels:
     def read(self, runs: Sequence[tuple[range, int]], dtype: np.dtype[Any]) -> Values:
         """(samples, channels, *grid). A run is neighbouring samples, and the time step that they start at."""
         shape, channel = (sum(len(samples) for samples, _ in runs), *self.shape), 0
-        out = np.empty(shape, dtype)
+        out = None
         for column in self.columns if runs else ():
             row, grid = 0, [column.first.sizes.get(axis, 1) for axis in self.grid]
             for count, values in column.read([Run(s, self._steps_of(column, t)) for s, t in runs], dtype):
@@ -58,9 +58,12 @@ class Channels:
                 if values.shape == shape:  # the only piece, which needs no copy
                     out = values
                 else:
+                    out = np.empty(shape, dtype) if out is None else out
                     out[row : row + count, channel : channel + values.shape[1]] = values
                 row += count
             channel += values.shape[1]
+        if out is None:
+            return np.empty(shape, dtype)
         return out.take(self._order, 1) if len(self._states) > 1 and len(self._steps) > 1 else out
 
     def _steps_of(self, column: Column, start: int = 0) -> slice:

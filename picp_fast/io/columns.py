@@ -74,7 +74,11 @@ class Part:
     def read(self, read: Read, run: Run, dtype: np.dtype[Any]) -> Values:
         """(samples or 1, channels, *grid), in which the channels run over t, then c, then d."""
         try:
-            pieces = [np.asarray(read(box)).reshape(sizes_of(box))[self._skips] for box in self.boxes(run)]
+            pieces = []
+            for box in self.boxes(run):
+                if list((piece := np.asarray(read(box))).shape) != sizes_of(box):
+                    raise EOFError("not all of its values were written")
+                pieces.append(piece[self._skips])
             stored = np.concatenate(pieces, self.axes.index("t")) if len(pieces) > 1 else pieces[0]
             decoded = self.array.decode(stored)
         except Exception:
@@ -84,7 +88,7 @@ class Part:
         with np.errstate(over="ignore"):
             values = np.require(decoded.transpose(self._order), dtype, ["C", "WRITEABLE", "ALIGNED", "E"])
         values = values.reshape(len(values) if "n" in self.axes else 1, -1, *self.grid.values())
-        if not abs(torch.from_numpy(values).sum()) < _UNWRITTEN / 2:  # a quick look first
+        if not abs(torch.from_numpy(values).sum().item()) < _UNWRITTEN / 2:  # a quick look first
             self._refuse_faulty(values, stored.transpose(self._order).reshape(values.shape), run.samples)
         return values
 
@@ -144,7 +148,7 @@ class Column:
                 for part, samples in self.spans(run.samples):
                     if part is not current:
                         stack.close()
-                        with blamed_on(part.array):
+                        with blamed_on(part.name_of(samples)):
                             current, read = part, stack.enter_context(part.array.open())
                     yield len(samples), part.read(read, Run(samples, run.steps), dtype)
 

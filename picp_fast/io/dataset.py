@@ -17,7 +17,7 @@ from torch.utils.data import Dataset
 
 from picp_fast._utils.checks import checked_count
 from picp_fast._utils.files import PathLike
-from picp_fast.io.arrays import Values, blamed_on, require_memory
+from picp_fast.io.arrays import Values, require_memory
 from picp_fast.io.axes import axes_of
 from picp_fast.io.catalog import Catalog, Key, parse_slice
 from picp_fast.io.channels import Channels, check_names, plain_name
@@ -143,15 +143,9 @@ class FieldFiles(Dataset[tuple[Tensor, ...]]):
     def coordinates(self) -> list[Values] | None:
         """The points' positions along each axis of the grid, if the files give them."""
         for part in (column.first for column in self._columns):
-            if part.grid and tuple(part.grid.values()) == self.shapes[0][1:]:
-                lines = []
-                for axis in filter(part.array.coordinates.__contains__, part.grid):
-                    with blamed_on(array := part.array.coordinates[axis]), array.open() as read:
-                        values = array.decode(read(tuple(slice(0, size) for size in array.shape)))
-                    # The Well may give them for each trajectory.
-                    lines.append(values.reshape(-1, array.shape[-1])[0, part.ranges[axis]])
-                if len(lines) == len(part.grid):
-                    return lines
+            arrays = {axis: part.array.coordinates.get(part.axes.index(axis)) for axis in part.grid}
+            if arrays and all(arrays.values()) and tuple(part.grid.values()) == self.shapes[0][1:]:
+                return [array.line()[part.ranges[axis]] for axis, array in arrays.items() if array]
         return None
 
     def check_channel_names(self, expected: Sequence[Sequence[str]]) -> None:

@@ -19,6 +19,7 @@ from picp_fast.io.arrays import Array, Box, Read, Values, blamed_on, require_mem
 _CF_ATTRIBUTES = "scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned"
 # Values are read as stored, for `Array.decode`. xarray's `open_groups` ignores `decode_cf=False`.
 _RAW: dict[str, Any] = dict.fromkeys(("mask_and_scale", "decode_times", "decode_timedelta"), False)
+_NETCDF_UNWRITTEN = {"int16": {"_FillValue": -32767}, "int32": {"_FillValue": -2147483647}}
 _MATLAB_TYPES = {"double": "f8", "single": "f4", "logical": "?"} | {
     name: name for bits in (8, 16, 32, 64) for name in (f"int{bits}", f"uint{bits}")
 }
@@ -41,10 +42,10 @@ def _npy(path: Path) -> Iterator[Array]:
     is_short = not dtype.hasobject and stored < math.prod(shape) * dtype.itemsize
     cut_short_at = stored // max(strides, default=1) if is_short else None
 
-    def read(box: Box) -> Values:
-        return np.load(path, mmap_mode="r")[box]
+    def opened() -> Any:
+        return nullcontext(np.asarray(np.load(path, mmap_mode="r")).__getitem__)
 
-    yield Array(path, "", shape, dtype, lambda: nullcontext(read), strides, cut_short_at=cut_short_at)
+    yield Array(path, "", shape, dtype, opened, strides, cut_short_at=cut_short_at)
 
 
 def _npz(path: Path) -> Iterator[Array]:
@@ -106,9 +107,7 @@ def _torch(path: Path) -> Iterator[Array]:
     opened = _opener(path, load, len(tensors))
     for name, tensor in tensors.items():
         shape, dtype = tuple(tensor.shape), _as_numpy(tensor.new_empty(0)).dtype
-        yield Array(
-            path, name, shape, dtype, partial(opened, name), tensor.stride(), None if can_map else shape
-        )
+        yield Array(path, name, shape, dtype, partial(opened, name), tensor.stride(), is_stream=not can_map)
 
 
 def _safetensors(path: Path) -> Iterator[Array]:
@@ -146,7 +145,7 @@ def _matlab(path: Path) -> Iterator[Array]:
             members = {variable: (shape, np.dtype(_MATLAB_TYPES[kind]))} if kind in _MATLAB_TYPES else {}
         opened = _opener(path, partial(load, variable), len(members))
         for name, (shape, dtype) in members.items():
-            yield Array(path, name, shape, dtype, partial(opened, name), range(len(shape)), shape)
+            yield Array(path, name, shape, dtype, partial(opened, name), range(len(shape)), is_stream=True)
 
 
 def _opener(path: Path, load: Callable[[], Mapping[str, Any]], count: int) -> Callable[[str], Any]:
@@ -229,6 +228,9 @@ def _netcdf(path: Path) -> Iterator[Array]:
     if h5py.is_hdf5(path):  # version 4. h5py reopens it for a batch in a fraction of xarray's time.
         groups = xarray.open_groups(path, engine="h5netcdf", phony_dims="access", **_RAW)
         return _variables(path, groups, partial(_open_hdf5, path))
+    with path.open("rb") as file:
+        if file.read(4) == b"CDF\x05":
+            raise NotImplementedError("SciPy does not read CDF-5: convert it with nccopy -k nc4")
     groups = {"/": xarray.open_dataset(path, engine="scipy", **_RAW)}
     return _variables(path, groups, open_classic)
 
@@ -266,6 +268,8 @@ def _variables(path: Path, groups: Mapping[str, Any], opened: Callable[[str], An
             found = {}
             for key, variable in dataset.variables.items():
                 name, encoding = f"{group}/{key}".lstrip("/"), _encoding(variable.attrs)
+                if path.suffix.lower() != ".zarr" and not {"_FillValue", "missing_value"} & {*variable.attrs}:
+                    encoding |= _NETCDF_UNWRITTEN.get(variable.dtype.name, {})
                 chunks = tuple((variable.encoding.get("preferred_chunks") or {}).values()) or None
                 header = path, name, variable.shape, variable.dtype, partial(opened, name)
                 found[key] = Array(*header, chunks=chunks, encoding=encoding, dimensions=variable.dims)

@@ -35,8 +35,7 @@ def named_dimensions(dataset: Any, arrays: Mapping[str, Array]) -> Iterator[Arra
     for array in arrays.values():
         axes = "".join(letters[name] for name in array.dimensions)
         axes = "".join(axis if axes.count(axis) == 1 else "?" for axis in axes)
-        named = zip(axes, array.dimensions, strict=True)
-        coordinates = {axis: arrays[name] for axis, name in named if axis in GRID and name in arrays}
+        coordinates = {axis: arrays[name] for axis, name in enumerate(array.dimensions) if name in arrays}
         yield replace(array, axes=axes, coordinates=coordinates)
 
 
@@ -61,7 +60,7 @@ def the_well(file: Any, arrays: Mapping[str, Array]) -> Iterator[Array]:
                 # An axis that the field does not vary over may be left out, or have one point.
                 grid = "".join(a for a, varies in zip(grid, attributes["dim_varying"], strict=True) if varies)
             axes += grid
-        yield replace(array, axes=(axes + "cd")[: len(array.shape)], coordinates=coordinates)
+        yield _with_axes(array, (axes + "cd")[: len(array.shape)], coordinates)
 
 
 def pdebench(arrays: Mapping[str, Array]) -> Iterator[Array]:
@@ -85,8 +84,12 @@ def pdebench(arrays: Mapping[str, Array]) -> Iterator[Array]:
             if len(axes) == len(array.shape) and all(
                 points.shape == (array.shape[axes.index(axis)],) for axis, points in coordinates.items()
             ):
-                array = replace(array, axes=axes, coordinates=coordinates)
+                array = _with_axes(array, axes, coordinates)
         yield array
+
+
+def _with_axes(array: Array, axes: str, lines: Mapping[str, Array]) -> Array:
+    return replace(array, axes=axes, coordinates={axes.index(a): lines[a] for a in lines if a in axes})
 
 
 def even_spacing(line: Values, demand: str, axis: str) -> float:

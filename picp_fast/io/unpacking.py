@@ -9,15 +9,16 @@ import math
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import numpy as np
 
 from picp_fast._utils import host
 from picp_fast.io import arrays
-from picp_fast.io.arrays import Array, Box, Read, Values, blamed_on, require_real, sizes_of
+from picp_fast.io.arrays import Array, Box, Values, blamed_on, require_real, sizes_of
 
 
 class Scratch:
@@ -37,9 +38,10 @@ class Scratch:
             offsets.append((tile, self._append(values.transpose(order), array)))
             advance(values.size)
 
+        inverse = np.argsort(order).tolist()
+
         def laid_out(box: Box, buffer: Values | None = None, offset: int = 0) -> Values:
-            sizes = sizes_of(box)
-            return np.ndarray([sizes[a] for a in order], dtype, buffer, offset).transpose(np.argsort(order))
+            return np.ndarray([box[a].stop - box[a].start for a in order], dtype, buffer, offset).transpose(inverse)
 
         def read(mapped: Values, wanted: Box) -> Values:
             out = laid_out(wanted)
@@ -50,12 +52,7 @@ class Scratch:
                     out[_within(shared, wanted)] = laid_out(tile, mapped, offset)[_within(shared, tile)]
             return out
 
-        @contextmanager
-        def opened() -> Iterator[Read]:
-            mapped = np.memmap(self._file, mode="r")
-            yield lambda wanted: read(mapped, wanted)
-
-        return replace(array, open=opened)
+        return replace(array, open=lambda: nullcontext(partial(read, np.memmap(self._file, mode="r"))))
 
     def _append(self, values: Values, source: Array) -> int:
         offset, rest = self._file.tell(), np.ascontiguousarray(values).reshape(-1).view(np.uint8)

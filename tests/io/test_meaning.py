@@ -53,6 +53,8 @@ def test_a_reanalysis_by_its_cf_names(tmp_path):
     assert_holds(data, U[:1, :1, 1], U[:1, 1:, 1])
     np.testing.assert_equal(data.coordinates, [np.arange(6), lines["latitude"]])
     assert_holds(pf.FieldFiles(path, axes="ncyx", outputs=False), U[0])
+    as_stored = pf.FieldFiles(path, axes="ncxy", outputs=False)
+    np.testing.assert_equal(as_stored.coordinates, [lines["latitude"], np.arange(6)])
 
 
 def test_dimensions_of_unknown_names_are_guessed_only_as_far_as_the_others_allow(tmp_path):
@@ -94,12 +96,13 @@ def test_packed_values_are_unpacked_and_missing_ones_are_refused_by_name(tmp_pat
             data[:]
 
 
-@pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_netcdfs_own_mark_for_values_that_were_never_written(tmp_path, dtype):
+@pytest.mark.parametrize(("dtype", "mark"), [("f4", 9.969209968386869e36), ("f8", 9.969209968386869e36), ("i2", -32767)])
+def test_netcdfs_own_mark_for_values_that_were_never_written(tmp_path, dtype, mark):
     x = X.astype(dtype)
-    x[4:] = 9.969209968386869e36
+    x[4:] = mark
     data = pf.FieldFiles(saved(tmp_path, "three.nc", {"u": (("n", "c", "x", "y"), x)}), outputs=False)
-    with pytest.raises(ValueError, match=r"sample 4 of 'u' .* holds a missing value \(stored as 9.969"):
+    assert np.array_equal(data[:4][0], X[:4])
+    with pytest.raises(ValueError, match=r"sample 4 of 'u' .* holds a missing value"):
         data[:]
 
 
