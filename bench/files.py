@@ -17,6 +17,7 @@ import numpy as np
 import safetensors.numpy
 import scipy.io
 import torch
+import xarray
 
 import picp_fast as pf
 from bench.timing import timed
@@ -26,6 +27,10 @@ from picp_fast.conformal.engine.batch import samples_at_once
 def _hdf5(path: Path, x: Any, **options: Any) -> None:
     with h5py.File(path, "w") as file:
         file.create_dataset("x", data=x, **options)
+
+
+def _dataset(x: Any) -> xarray.Dataset:
+    return xarray.Dataset({"x": ([f"dim_{axis}" for axis in range(x.ndim)], x)})
 
 
 def _open_hdf5(path: Path) -> Any:
@@ -42,6 +47,20 @@ FORMATS: dict[str, tuple[Callable[[Path, Any], object], Callable[[Path], Any]]] 
     "chunked.h5": (partial(_hdf5, chunks=True), _open_hdf5),
     "lzf by sample.h5": (lambda p, x: _hdf5(p, x, chunks=(1, *x.shape[1:]), compression="lzf"), _open_hdf5),
     "lzf across samples.h5": (partial(_hdf5, compression="lzf"), _open_hdf5),
+    "version 3.nc": (
+        lambda p, x: _dataset(x).to_netcdf(p, engine="scipy"),
+        lambda p: xarray.open_dataset(p, engine="scipy")["x"],
+    ),
+    "version 4.nc": (
+        lambda p, x: _dataset(x).to_netcdf(p, engine="h5netcdf"),
+        lambda p: xarray.open_dataset(p, engine="h5netcdf")["x"],
+    ),
+    "by sample.zarr": (
+        lambda p, x: _dataset(x).to_zarr(
+            p, consolidated=False, encoding={"x": {"chunks": (1, *x.shape[1:])}}
+        ),
+        lambda p: xarray.open_dataset(p, engine="zarr", consolidated=False)["x"],
+    ),
     "plain.npy": (np.save, _open_npy),
     "float64.npy": (lambda p, x: np.save(p, x.astype("f8")), _open_npy),
     "column-major.npy": (lambda p, x: np.save(p, np.asfortranarray(x)), _open_npy),
@@ -73,9 +92,10 @@ def _library(path: Path, batches: list[slice]) -> None:
 
 def _plain_read(path: Path, size: int) -> None:
     buffer = bytearray(size)
-    with path.open("rb", buffering=0) as file:
-        while file.readinto(buffer):
-            pass
+    for part in filter(Path.is_file, [path, *path.rglob("*")]):
+        with part.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
 
 
 def main() -> None:

@@ -20,7 +20,7 @@ from picp_fast.conformal import (
     WeightedPredictor,
     conformal_quantile,
 )
-from picp_fast.io import FieldFiles
+from picp_fast.io import FieldFiles, MeshFiles
 from picp_fast.nn import FNO, SpectralConv
 from picp_fast.ops import backend
 from picp_fast.physics import (
@@ -63,6 +63,7 @@ __all__ = [
     "Fraction",
     "Log",
     "MCDropout",
+    "MeshFiles",
     "Multigrid",
     "Neumann",
     "Normalize",

@@ -24,11 +24,15 @@ from picp_fast_cli.options import (
     Device,
     Fields,
     Grid,
+    Groups,
     History,
+    Inputs,
     Json,
+    MaskMissing,
     Model,
     ModelSource,
     PhysicsCode,
+    Quantity,
     Quiet,
     Source,
     Steps,
@@ -65,6 +69,8 @@ def train(
     history: History = None,
     axes: Axes = None,
     fields: Fields = None,
+    mask_missing: MaskMissing = None,
+    inputs: Inputs = None,
     modes: Annotated[
         list[int] | None,
         Option(
@@ -89,6 +95,9 @@ def train(
         ),
     ] = None,
     dropout: Annotated[float | None, Option(help="Needed for --method normalized.  [default: 0]")] = None,
+    factorized: Annotated[
+        bool, Option("--factorized", help="One 1D spectral layer for each axis (F-FNO): far fewer weights.")
+    ] = False,
     model: Annotated[
         str | None,
         Option(
@@ -111,6 +120,24 @@ def train(
     ] = None,
     learning_rate: Annotated[float, Option(help="Adam's, which falls along a cosine.")] = 1e-3,
     weight_decay: Annotated[float, Option(help="Adam's.")] = 1e-5,
+    validation: Annotated[
+        str | None,
+        Option(
+            metavar="START:STOP", help="Samples to validate on, apart from --fields. The best epoch is kept."
+        ),
+    ] = None,
+    patience: Annotated[
+        int | None, Option(min=1, help="Stop after this many epochs without a better validation loss.")
+    ] = None,
+    loss: Annotated[
+        str | None,
+        Option(metavar="FILE.py:NAME", help="A function (prediction, y), in place of the relative L2 error."),
+    ] = None,
+    physics: Annotated[
+        str | None,
+        Option(metavar="FILE", help="An equation whose residual joins the loss: TOML, or an import path."),
+    ] = None,
+    physics_weight: Annotated[float, Option(min=0, help="Of that residual in the loss.")] = 1.0,
     seed: Annotated[int, Option(min=0, help="Decides the weights, the shuffling and the dropout.")] = 0,
     device: Device = "auto",
     json: Json = False,
@@ -122,6 +149,8 @@ def train(
 
     Example: picp train darcy.h5 --fields 0:800 --out model.safetensors
     """
+    if patience is not None and validation is None:
+        raise typer.BadParameter("--patience needs --validation")
     with one_line_errors():
         from picp_fast_cli import job, training
 
@@ -131,16 +160,21 @@ def train(
             "layers": layers,
             "padding": int(padding) if padding is not None and padding.is_integer() else padding,
             "dropout": dropout,
+            "factorized": factorized or None,
         }
         design = training.Design(model, weights, architecture, log_input, quantiles)
         with job.started(device, json, quiet) as current:
             training.train(
                 current,
-                Source(data, x, y, axes, fields, trajectory, history, None),
+                Source(data, x, y, axes, fields, trajectory, history, None, mask_missing, inputs),
                 design,
                 out,
                 batch_size,
                 seed,
+                validation,
+                {"loss": loss, "physics": physics},
+                patience=patience,
+                physics_weight=physics_weight,
                 epochs=epochs,
                 learning_rate=learning_rate,
                 weight_decay=weight_decay,
@@ -161,6 +195,8 @@ def calibrate(
     steps: Steps = None,
     axes: Axes = None,
     fields: Fields = None,
+    mask_missing: MaskMissing = None,
+    inputs: Inputs = None,
     weights: Weights = None,
     trust_model: TrustModel = False,
     physics: Annotated[
@@ -188,6 +224,14 @@ def calibrate(
         float | None, Option(help="The weight of the raw residual. By default it is tuned.")
     ] = None,
     correct: Annotated[bool, Option("--correct", help="Move the centre by the estimated error.")] = False,
+    side: Annotated[
+        Literal["both", "upper", "lower"], Option(help="One bound alone is tighter; the other is infinite.")
+    ] = "both",
+    quantity: Quantity = None,
+    groups: Groups = None,
+    allow_identical: Annotated[
+        bool, Option("--allow-identical", help="Identical samples are real, and no copies or unwritten rows.")
+    ] = False,
     memory_limit: Annotated[
         int, Option(min=1, metavar="MIB", help="For each process's scores. The rest goes to disk.")
     ] = 512,
@@ -210,16 +254,23 @@ def calibrate(
         from picp_fast_cli import bands, job
 
         with job.started(device, json, quiet) as current:
-            options = {"alpha": alpha or [0.1], "method": method, "lam": lam, "correct": correct}
+            options = {
+                "alpha": alpha or [0.1],
+                "method": method,
+                "lam": lam,
+                "correct": correct,
+                "side": side,
+            }
             bands.calibrate(
                 current,
-                Source(data, x, y, axes, fields, trajectory, history, steps),
+                Source(data, x, y, axes, fields, trajectory, history, steps, mask_missing, inputs),
                 ModelSource(model, weights, trust_model),
-                physics,
+                {"physics": physics, "quantity": quantity, "groups": groups},
                 options | {"guarantee": guarantee if gamma is None else Fraction(gamma)},
                 out,
                 batch_size=batch_size,
                 memory_limit=memory_limit * 2**20,
+                allow_identical=allow_identical,
             )
 
 
@@ -232,7 +283,7 @@ def predict(
     ] = None,
     out: Annotated[Path | None, Option(dir_okay=False, help="An HDF5 file for all samples.")] = None,
     vtk: Annotated[
-        Path | None, Option(file_okay=False, help="A folder for a .vti image of each sample, for ParaView.")
+        Path | None, Option(file_okay=False, help="A folder for a VTK file of each sample, for ParaView.")
     ] = None,
     x: X = None,
     trajectory: Trajectory = None,
@@ -241,10 +292,18 @@ def predict(
     grid: Grid = None,
     axes: Axes = None,
     fields: Fields = None,
+    mask_missing: MaskMissing = None,
+    inputs: Inputs = None,
     weights: Weights = None,
     trust_model: TrustModel = False,
     physics: PhysicsCode = None,
+    quantity: Quantity = None,
+    groups: Groups = None,
     alpha: Alpha = None,
+    exceeds: Annotated[
+        float | None,
+        Option(metavar="LIMIT", help="Also write may_exceed: 1 where the value may lie above this."),
+    ] = None,
     batch_size: BatchSize = None,
     device: Device = "auto",
     json: Json = False,
@@ -259,21 +318,21 @@ def predict(
         raise typer.BadParameter("give --out, --vtk or both")
     if out is not None and out.suffix.lower() not in (".h5", ".hdf5", ".hdf"):
         raise typer.BadParameter("--out is an HDF5 file, such as bands.h5. For ParaView, give --vtk FOLDER")
-    if (alpha is not None or physics is not None) and calibration is None:
-        raise typer.BadParameter(f"{'--alpha' if physics is None else '--physics'} needs --calibration")
+    if exceeds is not None and calibration is None:
+        raise typer.BadParameter("--exceeds needs --calibration")
+    band = _band_source(calibration, alpha, physics=physics, quantity=quantity, groups=groups)
     with one_line_errors():
         from picp_fast_cli import job, prediction
 
         with job.started(device, json, quiet) as current:
             prediction.predict(
                 current,
-                Source(data, x, None, axes, fields, trajectory, history, steps),
+                Source(data, x, None, axes, fields, trajectory, history, steps, mask_missing, inputs),
                 ModelSource(model, weights, trust_model),
-                None if calibration is None else BandSource(calibration, physics, alpha),
+                band,
                 grid or (),
                 batch_size,
-                out,
-                vtk,
+                prediction.Targets(out, vtk, exceeds),
             )
 
 
@@ -289,9 +348,13 @@ def evaluate(
     steps: Steps = None,
     axes: Axes = None,
     fields: Fields = None,
+    mask_missing: MaskMissing = None,
+    inputs: Inputs = None,
     weights: Weights = None,
     trust_model: TrustModel = False,
     physics: PhysicsCode = None,
+    quantity: Quantity = None,
+    groups: Groups = None,
     alpha: Alpha = None,
     batch_size: BatchSize = None,
     device: Device = "auto",
@@ -306,9 +369,72 @@ def evaluate(
         from picp_fast_cli import bands, job
 
         with job.started(device, json, quiet) as current:
-            source = Source(data, x, y, axes, fields, trajectory, history, steps)
-            band = BandSource(calibration, physics, alpha)
+            source = Source(data, x, y, axes, fields, trajectory, history, steps, mask_missing, inputs)
+            band = BandSource(
+                calibration, alpha, {"physics": physics, "quantity": quantity, "groups": groups}
+            )
             bands.evaluate(current, source, ModelSource(model, weights, trust_model), band, batch_size)
+
+
+@app.command()
+def plot(
+    bands: Annotated[Path, typer.Argument(dir_okay=False, help="An HDF5 file from picp predict.")],
+    out: Annotated[Path, Option(dir_okay=False, help="The figure: a .png, .pdf or .svg file.")],
+    sample: Annotated[
+        int | None, Option(min=0, help="By its number in the input. By default the first that was written.")
+    ] = None,
+    channel: Annotated[
+        list[int] | None, Option(min=0, help="Repeat it for more. By default the first, middle and last.")
+    ] = None,
+    slice: Annotated[
+        str | None,
+        Option(metavar="AXIS=INDEX", help="Of a 3D grid, such as z=10. By default the middle planes."),
+    ] = None,
+) -> None:
+    """Draw one sample's prediction and band.
+
+    Example: picp plot bands.h5 --sample 350 --out band.png
+    """
+    with one_line_errors():
+        from picp_fast_cli.plotting import plot
+
+        plot(bands, out, sample, channel, slice)
+
+
+@app.command()
+def export(
+    model: Model,
+    out: Annotated[Path, Option(dir_okay=False, help="A file that ends in .onnx or .pt2.")],
+    calibration: Annotated[
+        Path | None, Option(dir_okay=False, help="From picp calibrate. With it the file gives bands too.")
+    ] = None,
+    grid: Annotated[
+        list[int] | None,
+        Option(
+            min=1, metavar="N", help="Points on an axis; repeat it for each. By default the calibration's."
+        ),
+    ] = None,
+    channels: Annotated[int | None, Option(min=1, help="Of the input, if the model does not tell.")] = None,
+    history: History = None,
+    steps: Steps = None,
+    weights: Weights = None,
+    physics: PhysicsCode = None,
+    quantity: Quantity = None,
+    groups: Groups = None,
+    alpha: Alpha = None,
+    json: Json = False,
+) -> None:
+    """Write a model, or a model with its band, to a file that runs without picp_fast.
+
+    Example: picp export --model model.safetensors --calibration calibration.safetensors --out band.onnx
+    """
+    band = _band_source(calibration, alpha, physics=physics, quantity=quantity, groups=groups)
+    with one_line_errors():
+        from picp_fast_cli import exporting, job
+
+        with job.started("cpu", json, quiet=True) as current:
+            source = Source([], history=history, steps=steps)
+            exporting.export(current, source, ModelSource(model, weights), band, channels, grid or (), out)
 
 
 @app.command()
@@ -370,3 +496,12 @@ def check(
         from picp_fast_cli.checking import check
 
         check(device, json)
+
+
+def _band_source(calibration: Path | None, alpha: float | None, **code: str | None) -> BandSource | None:
+    if calibration is not None:
+        return BandSource(calibration, alpha, code)
+    for name, value in ({"alpha": alpha} | code).items():
+        if value is not None:
+            raise typer.BadParameter(f"--{name} needs --calibration")
+    return None

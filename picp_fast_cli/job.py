@@ -12,18 +12,20 @@ from typing import Any
 
 import torch
 import typer
-from torch import nn
 
-from picp_fast import FNO, FieldFiles, Rollout, Surrogate
+from picp_fast import FNO, Rollout, Surrogate
 from picp_fast._utils.files import for_json, writing
 from picp_fast._utils.progress import progress_bar
 from picp_fast.conformal import FieldError
+from picp_fast.io import FieldFiles, MeshFiles, formats, meshes
 from picp_fast_cli.machine import choose_device
-from picp_fast_cli.models import Exported, Model
+from picp_fast_cli.models import Exported, Model, dtype_of, imported
 from picp_fast_cli.options import Source
 from picp_fast_cli.processes import joined
 
 REPORT_VERSION = 1
+
+Samples = FieldFiles | MeshFiles
 
 
 @dataclass(frozen=True)
@@ -37,25 +39,12 @@ class Job:
     shows_progress: bool
 
     @contextmanager
-    def reading(self, source: Source, model: object, **options: Any) -> Iterator[FieldFiles]:
+    def reading(self, source: Source, model: object, **options: Any) -> Iterator[Samples]:
         """The samples, in the model's precision. An error in one of them says where it is stored."""
-        parameters = model.parameters() if isinstance(model, nn.Module) else ()
-        if source.trajectory:
-            options |= {"history": history_of(source, model), "steps": source.steps}
-        elif source.history is not None and source.steps is None:
-            raise ValueError("--history goes with --trajectory or --steps")
-        data = FieldFiles(
-            source.paths,
-            source.x,
-            source.y,
-            axes=source.axes,
-            fields=source.fields,
-            trajectory=source.trajectory,
-            dimensions=options.pop("dimensions", None) or _dimensions(model),
-            dtype=torch.float64 if any(p.dtype == torch.float64 for p in parameters) else torch.float32,
-            progress=self.shows_progress,
-            **options,
-        )
+        if any(map(_holds_meshes, source.paths)):
+            data: Samples = _meshes(source, dtype_of(model), options.get("outputs", True))
+        else:
+            data = _arrays(source, model, progress=self.shows_progress, **options)
         if self.shows_progress:
             typer.echo(data, err=True)
         try:
@@ -86,18 +75,62 @@ def started(device_name: str, as_json: bool, quiet: bool) -> Iterator[Job]:
         yield Job(device, rank, size, as_json, shows_progress=rank == 0 and not quiet)
 
 
+def _holds_meshes(path: Path) -> bool:
+    """A folder does if it has no arrays, beside which meshes are mostly a solver's pictures."""
+    if not path.is_dir() or path.suffix.lower() == ".zarr":
+        return path.suffix.lower() in meshes.FORMATS
+    has_mesh = False
+    for file in path.rglob("*"):
+        if file.suffix.lower() in formats.READERS:
+            return False
+        has_mesh |= file.suffix.lower() in meshes.FORMATS
+    return has_mesh
+
+
+def _meshes(source: Source, dtype: torch.dtype, outputs: bool) -> MeshFiles:
+    if source.axes or source.trajectory or source.mask_missing:
+        raise ValueError("--axes, --trajectory and --mask-missing are for arrays, and not for meshes")
+    inputs = None if source.inputs is None else imported(source.inputs, "a function for --inputs")
+    return MeshFiles(
+        source.paths, source.x, source.y, fields=source.fields, inputs=inputs, outputs=outputs, dtype=dtype
+    )
+
+
+def _arrays(source: Source, model: object, dimensions: int | None = None, **options: Any) -> FieldFiles:
+    if source.inputs is not None:
+        raise ValueError("--inputs is for meshes")
+    if source.trajectory:
+        options |= {"history": history_of(source, model), "steps": source.steps}
+    elif source.history is not None and source.steps is None:
+        raise ValueError("--history goes with --trajectory or --steps")
+    return FieldFiles(
+        source.paths,
+        source.x,
+        source.y,
+        axes=source.axes,
+        fields=source.fields,
+        trajectory=source.trajectory,
+        mask_missing=source.mask_missing,
+        dimensions=dimensions or _dimensions(model),
+        dtype=dtype_of(model),
+        **options,
+    )
+
+
 def history_of(source: Source, model: object) -> int:
     """How many past states the model reads: as the user says, else as its channels' names tell."""
+    if not (source.trajectory or source.steps):
+        return 1
     names = getattr(model, "channel_names", None) or [()]
     steps = [int(step) for name in names[0] for step in re.findall(r"\[t\+(\d+)\]$", name)]
     return source.history or 1 + max(steps, default=0)
 
 
-def rolled_out(model: Model, source: Source, steps: int) -> Model:
-    """The model, or its rollout if the user asked for one. `steps` are those that the data hold."""
+def rolled_out(model: Model, source: Source, data: Samples | None = None) -> Model:
+    """The model, or its rollout if the user asked for one: by default as long as the data's trajectories."""
     if not (source.trajectory or source.steps):
         return model
-    return Rollout(model, source.steps or steps, history_of(source, model))
+    return Rollout(model, source.steps or getattr(data, "steps", 1), history_of(source, model))
 
 
 def check_output(path: Path, is_same_kind: Callable[[Path], bool]) -> None:
@@ -115,6 +148,7 @@ def checkpoint_beside(out: Path) -> Path:
 
 
 def _dimensions(model: object) -> int | None:
+    """The number of grid axes that the model takes, if it tells."""
     network = model.model if isinstance(model, Surrogate) else model
     if isinstance(network, FNO):
         return len(network.modes)

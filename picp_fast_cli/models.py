@@ -1,11 +1,12 @@
 """The model and the physics that a user names: by a file, or by an import path."""
 
+import dataclasses
 import importlib.util
 import inspect
 import operator
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 
 from picp_fast.io.arrays import blamed_on
 from picp_fast.io.physics import read_physics
+from picp_fast.physics import Channel, arguments
 from picp_fast.training import Surrogate
 from picp_fast_cli.options import ModelSource
 
@@ -24,7 +26,7 @@ def load_model(source: ModelSource, device: torch.device) -> Model:
     """The model on `device`. Code is run only for an import path, or for a file that the user trusts."""
     name, weights, path = source.name, source.weights, Path(source.name)
     if _is_import_path(name):
-        model = _imported(name, "a model")
+        model = imported(name, "a model")
         if weights is not None:
             network = model.model if isinstance(model, Surrogate) else model
             if not isinstance(network, nn.Module):
@@ -48,11 +50,36 @@ def load_model(source: ModelSource, device: torch.device) -> Model:
     return Surrogate.load(path).to(device)
 
 
-def load_physics(name: str | None) -> Any:
-    """The equation in a TOML file, or the one that an import path gives."""
-    if name is not None and name.endswith(".py"):
+def dtype_of(model: object) -> torch.dtype:
+    """The precision to read a model's samples in."""
+    parameters = model.parameters() if isinstance(model, nn.Module) else ()
+    return (
+        torch.float64 if any(parameter.dtype == torch.float64 for parameter in parameters) else torch.float32
+    )
+
+
+def load_physics(name: str, history: int = 1) -> Any:
+    """The equation in a TOML file, or the one that an import path gives.
+
+    If the input holds a `history` of states, one that would start from the oldest starts from the latest.
+    """
+    if name.endswith(".py"):
         raise ValueError(f"name the equation in {name}, as in --physics {name}:physics")
-    return name and (_imported(name, "an equation") if _is_import_path(name) else read_physics(name))
+    physics = imported(name, "an equation") if _is_import_path(name) else read_physics(name)
+    given, count = arguments(physics) or {}, getattr(physics, "variables", None)
+    if history > 1 and count and given.get("initial", False) in (None, Channel(0)):
+        latest = tuple(Channel((history - 1) * count + index) for index in range(count))
+        return dataclasses.replace(physics, initial=latest if count > 1 else latest[0])
+    return physics
+
+
+def load_code(paths: Mapping[str, str | None], history: int) -> dict[str, Any]:
+    """The predictor's arguments that the user gave as files or import paths."""
+    return {
+        name: load_physics(path, history) if name == "physics" else imported(path, f"a function for --{name}")
+        for name, path in paths.items()
+        if path is not None
+    }
 
 
 class Exported(nn.Module):
@@ -99,9 +126,11 @@ def _is_import_path(name: str) -> bool:
     return bool(re.fullmatch(r".+:[\w.]+", name)) and not Path(name).exists()
 
 
-def _imported(name: str, wanted: str) -> Any:
+def imported(name: str, wanted: str) -> Any:
     """The callable that `module:attribute` names, or what it gives if it takes no arguments."""
     source, _, attribute = name.rpartition(":")
+    if not source:
+        raise ValueError(f"expected the import path of {wanted}, such as my_code.py:name, got {name!r}")
     is_file = source.endswith(".py")
     sys.path.insert(0, str(Path(source).absolute().parent if is_file else Path.cwd()))
     try:

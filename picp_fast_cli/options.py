@@ -12,7 +12,8 @@ Data = Annotated[
     list[Path],
     Argument(
         metavar="DATA",
-        help="HDF5, NetCDF, Zarr, .npy, .npz, .pt, .mat or safetensors files, or folders of them.",
+        help="HDF5, NetCDF, Zarr, .npy, .npz, .pt, .mat or safetensors files, meshes (.vtu, .vtk, .msh, "
+        ".xdmf), or folders of them.",
     ),
 ]
 X = Annotated[
@@ -50,6 +51,18 @@ Steps = Annotated[
         help="Roll the model out for this many steps. With --trajectory, by default as calibrated, or all.",
     ),
 ]
+MaskMissing = Annotated[
+    bool | None,
+    Option(
+        "--mask-missing/--refuse-missing",
+        help="Leave out points with missing values, such as land. By default if the first sample marks some.",
+        show_default=False,
+    ),
+]
+Inputs = Annotated[
+    str | None,
+    Option(metavar="FILE.py:NAME", help="For meshes: a function (mesh, x) that gives the model's input."),
+]
 Grid = Annotated[
     list[int] | None,
     Option(min=1, metavar="N", help="Points on an axis, if the inputs have no grid; repeat it for each."),
@@ -86,11 +99,27 @@ PhysicsCode = Annotated[
     str | None,
     Option(metavar="FILE.py:NAME", help="The import path that picp calibrate was given, if it was one."),
 ]
-Alpha = Annotated[float | None, Option(help="Which calibrated level to use. By default the first.")]
+Quantity = Annotated[
+    str | None,
+    Option(
+        metavar="FILE.py:NAME",
+        help="A function (x, u) -> (samples, k), such as a peak: the band is for that.",
+    ),
+]
+Groups = Annotated[
+    str | None,
+    Option(
+        metavar="FILE.py:NAME",
+        help="A function of x that numbers each sample's group: the promise holds in each.",
+    ),
+]
+Alpha = Annotated[
+    float | None, Option(help="The share that a band may miss. By default the first calibrated.")
+]
 BatchSize = Annotated[
     int | None, Option(min=1, help="Samples at a time. By default up to 32, and fewer on large grids.")
 ]
-Device = Annotated[str, Option(help="cpu, cuda or cuda:N; auto takes a GPU if there is one.")]
+Device = Annotated[str, Option(help="cpu, cuda, cuda:N or mps; auto takes a CUDA card if there is one.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 Quiet = Annotated[bool, Option("--quiet", help="Show no progress.")]
 
@@ -99,13 +128,15 @@ class Source(NamedTuple):
     """Where the samples are, and how to read them."""
 
     paths: list[Path]
-    x: list[str] | None
-    y: list[str] | None
-    axes: list[str] | None
-    fields: str | None
-    trajectory: list[str] | None
-    history: int | None
-    steps: int | None
+    x: list[str] | None = None
+    y: list[str] | None = None
+    axes: list[str] | None = None
+    fields: str | None = None
+    trajectory: list[str] | None = None
+    history: int | None = None
+    steps: int | None = None
+    mask_missing: bool | None = None
+    inputs: str | None = None
 
 
 class ModelSource(NamedTuple):
@@ -117,8 +148,8 @@ class ModelSource(NamedTuple):
 
 
 class BandSource(NamedTuple):
-    """Where the calibration is, with any code that its file could not hold, and the level to use."""
+    """Where the calibration is, the level to use, and any code that its file could not hold."""
 
     calibration: Path
-    physics: str | None
     alpha: float | None
+    code: dict[str, str | None]  # import paths, by the predictor's argument

@@ -1,6 +1,7 @@
 """`picp train`."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,12 +10,11 @@ import torch
 from torch import nn
 
 import picp_fast as pf
-from picp_fast._utils import host
+from picp_fast._utils import host, provenance
 from picp_fast._utils.seeding import seeded
-from picp_fast.training.checkpoint import stored_losses
 from picp_fast.training.surrogate import FORMAT, normalized
-from picp_fast_cli.job import Job, check_output, checkpoint_beside
-from picp_fast_cli.models import load_model
+from picp_fast_cli.job import Job, Samples, check_output, checkpoint_beside, history_of
+from picp_fast_cli.models import load_code, load_model
 from picp_fast_cli.options import ModelSource, Source
 
 BATCH_SIZE = 20
@@ -32,58 +32,97 @@ class Design(NamedTuple):
 
 
 def train(
-    job: Job, source: Source, design: Design, out: Path, batch_size: int | None, seed: int, **settings: Any
+    job: Job,
+    source: Source,
+    design: Design,
+    out: Path,
+    batch_size: int | None,
+    seed: int,
+    validation: str | None,
+    code: dict[str, str | None],
+    **settings: Any,
 ) -> None:
-    """Train and save a surrogate. `settings` are those of `pf.train`."""
+    """Train and save a surrogate. `code` and `settings` are arguments of `pf.train`."""
     check_output(out, FORMAT.is_format_of)
     architecture = {name: value for name, value in design.architecture.items() if value is not None}
     with seeded(seed):
         given = _given_model(job, design, architecture)
-    modes = architecture.pop("modes", ())
-    dimensions = len(modes) if len(modes) > 1 else None
-    with job.reading(source, given, dimensions=dimensions, pairs=bool(source.trajectory)) as data:
-        (inputs, *grid), (outputs, *_) = data.shapes
+    settings |= load_code(code, history_of(source, given))
+    modes = architecture.get("modes", ())
+    options = {"dimensions": len(modes) if len(modes) > 1 else None, "pairs": bool(source.trajectory)}
+    with job.reading(source, given, **options) as data:
+        if validation is not None:
+            settings["validation"] = _validation(
+                job, source._replace(fields=validation), data, given, options
+            )
+        first = data[0]
+        grid = list((first["y"] if isinstance(first, dict) else first[1]).shape[1:])
         each = max(1, POINTS_AT_ONCE // math.prod(grid))
         batch_size = batch_size or max(job.world_size, min(BATCH_SIZE, each * job.world_size))
         if given is None:
-            modes = modes * len(grid) if len(modes) == 1 else modes or _default_modes(grid)
-            build = partial(pf.FNO, inputs, outputs * (3 if design.quantiles else 1), modes, **architecture)
-            with torch.device("meta"):
-                _check_memory(
-                    build(), grid, math.ceil(min(batch_size, len(data)) / job.world_size), job.device
-                )
             with seeded(seed):
-                given = build()
+                given = _new_fno(job, data, grid, 3 if design.quantiles else 1, architecture, batch_size)
         if not isinstance(given, pf.Surrogate):
             given = normalized(given, design.log_inputs, design.quantiles)
-        checkpoint = checkpoint_beside(out)
         surrogate = pf.train(
-            given,
+            given.fill_missing() if getattr(data, "is_masked", False) else given,
             data,
             batch_size=batch_size,
             seed=seed,
             device=job.device,
-            checkpoint=checkpoint,
+            checkpoint=checkpoint_beside(out),
             progress=job.shows_progress,
             distributed=job.world_size > 1,
             **settings,
         )
     if job.rank == 0:
         surrogate.save(out)
-        losses = stored_losses(checkpoint)
-        checkpoint.unlink()
-        name = "pinball loss" if surrogate.quantiles else "relative L2 error"
-        job.report(
-            f"Trained on {len(data)} samples for {len(losses)} epochs, to a {name} of {losses[-1]:.2%}.\n"
-            f"Model: {out}",
-            {
-                "model": out,
-                "fields": len(data),
-                "batch_size": batch_size,
-                "loss": losses[-1],
-                "losses": losses,
-            },
+        checkpoint_beside(out).unlink()
+        is_relative = not (surrogate.quantiles or any(code.values()))
+        _report(job, surrogate, is_relative, {"model": out, "fields": len(data), "batch_size": batch_size})
+
+
+def _report(job: Job, surrogate: pf.Surrogate, is_relative: bool, values: dict[str, Any]) -> None:
+    history = surrogate.history
+    assert history is not None
+    losses, name, form = history.losses, *(("relative L2 error", ".2%") if is_relative else ("loss", ".4g"))
+    lines = [
+        f"Trained on {values['fields']} samples for {len(losses)} epochs, to a {name} of {losses[-1]:{form}}."
+    ]
+    values = values | {"loss": losses[-1], "losses": losses}
+    if history.validation_losses:
+        lines.append(
+            f"Kept epoch {history.best_epoch}, with {min(history.validation_losses):{form}} in validation."
         )
+        values |= {"validation_losses": history.validation_losses, "best_epoch": history.best_epoch}
+    job.report("\n".join([*lines, f"Model: {values['model']}"]), values)
+
+
+def _validation(
+    job: Job, source: Source, training: Samples, model: object, options: dict[str, Any]
+) -> Samples:
+    with replace(job, shows_progress=False).reading(source, model, **options) as data:
+        if shared := set(data.indices) & set(training.indices):
+            raise ValueError(
+                f"sample {min(shared)} is among both --fields and --validation: give ranges that lie "
+                "apart, as in --fields :700 --validation 700:800"
+            )
+        return data
+
+
+def _new_fno(
+    job: Job, data: Samples, grid: list[int], copies: int, architecture: dict[str, Any], batch_size: int
+) -> pf.FNO:
+    """With `copies` of each output channel: one for each quantile."""
+    if not isinstance(data, pf.FieldFiles):
+        raise ValueError("an FNO needs a grid: for meshes, give a --model of your own")
+    modes = architecture.get("modes", ())
+    modes = modes * len(grid) if len(modes) == 1 else modes or _default_modes(grid)
+    arguments: dict[str, Any] = architecture | {"modes": modes}
+    build = partial(pf.FNO, data.shapes[0][0], copies * data.shapes[1][0], **arguments)
+    with torch.device("meta"):
+        _check_memory(build(), grid, math.ceil(min(batch_size, len(data)) / job.world_size), job.device)
+    return build()
 
 
 def _given_model(job: Job, design: Design, architecture: dict[str, Any]) -> nn.Module | None:
@@ -104,6 +143,10 @@ def _given_model(job: Job, design: Design, architecture: dict[str, Any]) -> nn.M
         if design.log_inputs or design.quantiles:
             raise ValueError(f"{design.model} has its own transforms: leave out --log-input and --quantiles")
         model.header()  # fails now, and not after the training, if it cannot be saved
+    # A model with a record has its initial weights compared with those that a checkpoint started from.
+    provenance.record(
+        model.model if isinstance(model, pf.Surrogate) and isinstance(model.model, nn.Module) else model
+    )
     return model
 
 

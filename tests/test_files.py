@@ -1,10 +1,11 @@
 import errno
 import os
+import shutil
 
 import pytest
 import torch
 
-from picp_fast._utils.files import Format, write_atomically
+from picp_fast._utils.files import Format, replacing, write_atomically
 from picp_fast._utils.hashes import fingerprint
 
 FORMAT = Format("sample", version=2)
@@ -57,6 +58,15 @@ def test_a_full_disk_leaves_the_old_content_and_no_litter(tmp_path, monkeypatch)
     with pytest.raises(OSError, match=r"No space left.*results"):
         write_atomically(tmp_path / "results", b"new")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+def test_a_killed_writers_file_is_removed_and_a_live_ones_is_not(tmp_path):
+    with replacing(tmp_path / "results") as partial:
+        partial.write_text("first")
+        shutil.copytree(partial.parent, tmp_path / ".killed.partial")  # which holds no lock
+        write_atomically(tmp_path / "results", b"second")
+        assert {path.name for path in tmp_path.iterdir()} == {"results", partial.parent.name}
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["first"]
 
 
 def test_a_fingerprint_follows_values_and_shape_but_not_strides():

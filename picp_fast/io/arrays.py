@@ -48,6 +48,11 @@ class Array:
         """The axes as they are stored, the slowest first."""
         return sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis] if self.strides else 0)
 
+    @property
+    def marks_missing(self) -> bool:
+        """Whether the file names a value, if only NaN, that means "missing"."""
+        return "_FillValue" in self.encoding or "missing_value" in self.encoding
+
     def is_lazy_along(self, axes: Sequence[int]) -> bool:
         """Whether one index of these axes can be read without reading most of the others."""
         wanted = {axis for axis in axes if self.shape[axis] > 1}
@@ -58,11 +63,12 @@ class Array:
 
     def decode(self, stored: Values) -> Values:
         """What the stored values mean by the CF conventions: unpacked, and NaN where they are missing."""
-        if not self.encoding:
+        # A fill value of NaN changes nothing.
+        if not (encoding := {name: value for name, value in self.encoding.items() if np.any(value == value)}):
             return stored
         import xarray
 
-        variable = xarray.Variable("point", stored.reshape(-1), dict(self.encoding))
+        variable = xarray.Variable("point", stored.reshape(-1), encoding)
         return xarray.decode_cf(xarray.Dataset({"values": variable}))["values"].values.reshape(stored.shape)
 
     def line(self) -> Values:

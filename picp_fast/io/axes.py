@@ -1,6 +1,7 @@
 """Which axis of an array is which, where the file does not say: from `--axes`, or from the shapes."""
 
 import math
+import operator
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -26,6 +27,10 @@ class Reading(NamedTuple):
     grid: tuple[int, ...]
     is_usual: bool
     meaning: str  # the axes that are longer than 1: two readings with the same give the same samples
+
+
+class _NoCommonGrid(ValueError):
+    pass
 
 
 def axes_of(
@@ -56,7 +61,15 @@ def axes_of(
         is_free = key.text not in known and array.shape[:1] == largest[:1] and not key.wildcards[0]
         if is_free and (axes := _as_parameters(array.shape, grid or largest[1:])):
             known[key.text] = axes
-    letters = _guessed(columns, known, dimensions)
+    for text, (array, *others) in columns.items():
+        is_bare = not (is_complete or grid or others or text in known) and (dimensions or 1) > 1
+        if is_bare and len(columns) == 1 and len(array.shape) == 2 and array.shape[1] <= FEW:
+            raise ValueError(f"{array} is a few numbers for each sample: give the --grid to spread them over")
+    try:
+        letters = _guessed(columns, known, dimensions)
+    except _NoCommonGrid:
+        if not (letters := _coarse_and_fine(inputs, outputs, columns, known, dimensions)):
+            raise
 
     for group, cuts in groups:
         names = [{*letters[key.text], *key.arrays[0].dimensions} for key in group]
@@ -96,7 +109,7 @@ def _guessed(columns: Columns, known: Mapping[str, str], dimensions: int | None)
     # A usual reading of one array settles the others: beside (n, 64, 64), (n, 64, 64, 20) has 20 channels.
     agreed = shared & (fixed or usual or shared)
     if not agreed:
-        raise ValueError(
+        raise _NoCommonGrid(
             f"expected the same number of samples, on one grid of {dimensions or '1 to 3'} axes, but "
             f"{_described(columns)}, from {next(iter(columns.values()))[0].path}. If they are meant so, "
             f"give --axes KEY=LETTERS for each ({LEGEND})"
@@ -116,6 +129,25 @@ def _guessed(columns: Columns, known: Mapping[str, str], dimensions: int | None)
             )
         known[key] = distinct.popitem()[1].axes
     return known
+
+
+def _coarse_and_fine(
+    inputs: Groups, outputs: Groups, columns: Columns, known: Mapping[str, str], dimensions: int | None
+) -> dict[str, str]:
+    """The axes, if the inputs hold the outputs' samples on a coarser grid. Else none."""
+    letters, readings = dict(known), []
+    for side in inputs, outputs:
+        own = {key.text: columns[key.text] for key in chain(*side)}
+        try:
+            letters |= _guessed(own, {key: known[key] for key in own if key in known}, dimensions)
+        except ValueError:
+            return {}
+        found = filter(None, (_reading(letters[key], arrays) for key, arrays in own.items()))
+        readings.append(max(found, key=lambda reading: reading.grid, default=None))
+    coarse, fine = readings
+    if not (coarse and fine and (coarse.samples, len(coarse.grid)) == (fine.samples, len(fine.grid))):
+        return {}
+    return letters if all(map(operator.lt, coarse.grid, fine.grid)) else {}
 
 
 def _declared(given: Sequence[str], columns: Columns, is_complete: bool) -> dict[str, str]:

@@ -6,7 +6,7 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,9 +42,11 @@ class Catalog:
         self.title = str(paths[0]) + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
         self.entries: list[tuple[str, Array]] = []
         # By real path, so that no file counts twice.
-        for path, folder in {path.resolve(): (path, folder) for path, folder in _files(paths)}.values():
+        for path, folder in {
+            path.resolve(): (path, folder) for path, folder in files_in(paths, READERS)
+        }.values():
             arrays = sorted(arrays_in(path), key=lambda array: _natural(array.name))
-            self.entries += [(_composed(folder + (array.name or path.stem)), array) for array in arrays]
+            self.entries += [(composed(folder + (array.name or path.stem)), array) for array in arrays]
         if not self.entries:
             raise ValueError(f"{self.title} holds no arrays")
 
@@ -53,7 +55,7 @@ class Catalog:
 
         Text that names an array as it stands is not split, so any name can be chosen.
         """
-        text, cuts = _composed(text), {}
+        text, cuts = composed(text), {}
         found = re.fullmatch(r"(.*?)\[((?:\s*\w+\s*=[^,\]]*,?)+)\]", text)
         if found and not self._named(text):
             text = found[1]
@@ -141,8 +143,8 @@ def parse_slice(text: str) -> slice:
     return slice(*(int(part) if part.strip() else None for part in text.split(":")))
 
 
-def _files(paths: Sequence[Path]) -> Iterator[tuple[Path, str]]:
-    """Each file or Zarr store, with its subfolder."""
+def files_in(paths: Sequence[Path], suffixes: Collection[str]) -> Iterator[tuple[Path, str]]:
+    """Each file or Zarr store, with its subfolder. Of a folder, those with these suffixes, in order."""
     for path in paths:
         if not path.exists():
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
@@ -154,13 +156,13 @@ def _files(paths: Sequence[Path]) -> Iterator[tuple[Path, str]]:
             stores = [name for name in folders if name.lower().endswith(".zarr")]
             folders[:] = [name for name in folders if name not in stores and not name.startswith(".")]
             found += (Path(parent, name).relative_to(path) for name in files + stores if name[0] != ".")
-        if not (found := [file for file in found if file.suffix.lower() in READERS]):
-            raise ValueError(f"the folder {path} holds no file that ends in {', '.join(READERS)}")
+        if not (found := [file for file in found if file.suffix.lower() in suffixes]):
+            raise ValueError(f"the folder {path} holds no file that ends in {', '.join(suffixes)}")
         for file in sorted(found, key=lambda file: _natural(file.with_suffix("").as_posix())):
             yield path / file, "".join(f"{part}/" for part in file.parts[:-1])
 
 
-def _composed(name: str) -> str:
+def composed(name: str) -> str:
     """An accent may be typed with its letter, and stored apart from it."""
     return unicodedata.normalize("NFC", name)
 

@@ -7,6 +7,7 @@ from itertools import product
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from picp_fast.io.arrays import Values
 from picp_fast.io.columns import Column, Run
@@ -22,13 +23,19 @@ class Channels:
         columns: those that are read whole.
         states, steps: columns of trajectories, and the time steps to take. They come first, step by step.
         grid: the grid to fill, if no column has one.
+        mixed: a column whose samples have grids of their own, which all others then follow.
     """
 
     def __init__(
-        self, columns: Sequence[Column], states: Sequence[Column], steps: range, grid: Sequence[int]
+        self,
+        columns: Sequence[Column],
+        states: Sequence[Column],
+        steps: range,
+        grid: Sequence[int],
+        mixed: Column | None,
     ) -> None:
         self.columns, self._states, self._steps = [*states, *columns], states, steps
-        grids = [column.first.grid for column in self.columns]
+        grids, self._mixed = [column.first.grid for column in self.columns], mixed
         self.grid = {a: max(grid.get(a, 1) for grid in grids) for a in GRID if any(a in g for g in grids)}
         self.grid = self.grid or dict(zip(GRID, grid, strict=False))
         for column in self.columns:
@@ -45,16 +52,18 @@ class Channels:
 
     def __str__(self) -> str:
         arrays = (f"{c.key.text or c.first.array} {c.first.array.shape} as {c.axes}" for c in self.columns)
-        return f"{self.shape[0]} channel(s) on the grid {self.shape[1:]}, from {', '.join(arrays)}"
+        grid = "grids of several sizes" if self._mixed else f"the grid {self.shape[1:]}"
+        return f"{self.shape[0]} channel(s) on {grid}, from {', '.join(arrays)}"
 
     def read(self, runs: Sequence[tuple[range, int]], dtype: np.dtype[Any]) -> Values:
         """(samples, channels, *grid). A run is neighbouring samples, and the time step that they start at."""
-        shape, channel = (sum(len(samples) for samples, _ in runs), *self.shape), 0
+        grid = self._mixed.part_of(runs[0][0].start).grid if self._mixed and runs else self.grid
+        shape, channel = (sum(len(samples) for samples, _ in runs), self.shape[0], *grid.values()), 0
         out = None
         for column in self.columns if runs else ():
-            row, grid = 0, [column.first.sizes.get(axis, 1) for axis in self.grid]
+            row, own = 0, column.part_of(runs[0][0].start).grid
             for count, values in column.read([Run(s, self._steps_of(column, t)) for s, t in runs], dtype):
-                values = values.reshape(*values.shape[:2], *grid)
+                values = values.reshape(*values.shape[:2], *(own.get(axis, 1) for axis in grid))
                 if values.shape == shape:  # the only piece, which needs no copy
                     out = values
                 else:
@@ -74,6 +83,13 @@ class Channels:
     def _indices(self, column: Column) -> list[range]:
         steps, *components = (column.first.ranges.get(axis, range(1)) for axis in "tcd")
         return [self._steps if column in self._states else steps, *components]
+
+
+def fill_missing(values: Tensor) -> Tensor:
+    """Give each NaN of a batch its channel's mean over the sample, in place. Returns where there was none."""
+    is_known = ~values.isnan()
+    values.copy_(values.where(is_known, values.nanmean(tuple(range(2, values.ndim)), keepdim=True)))
+    return is_known
 
 
 def plain_name(name: str) -> str:

@@ -9,7 +9,6 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from picp_fast._utils.progress import progress_bar
 from picp_fast.io.arrays import Array, Box, Read, Values, blamed_on, require_memory, require_real, sizes_of
@@ -44,6 +43,7 @@ class Part:
             else range(1)
             for axis, size in zip(axes, array.shape, strict=True)
         }
+        self.keeps_missing = False  # as NaN, where they would otherwise be refused
         self.count = len(self.ranges.get("n", range(1)))
         self.sizes = {axis: len(chosen) for axis, chosen in self.ranges.items() if axis != "n"}
         self.grid = {axis: self.sizes[axis] for axis in GRID if axis in self.sizes}
@@ -88,8 +88,8 @@ class Part:
         with np.errstate(over="ignore"):
             values = np.require(decoded.transpose(self._order), dtype, ["C", "WRITEABLE", "ALIGNED", "E"])
         values = values.reshape(len(values) if "n" in self.axes else 1, -1, *self.grid.values())
-        if not abs(torch.from_numpy(values).sum().item()) < _UNWRITTEN / 2:  # a quick look first
-            self._refuse_faulty(values, stored.transpose(self._order).reshape(values.shape), run.samples)
+        if not -math.inf < values.min() <= values.max() < _UNWRITTEN / 2:  # a quick look, which a NaN fails
+            self._check_values(values, stored.transpose(self._order).reshape(values.shape), run.samples)
         return values
 
     def name_of(self, samples: range) -> str:
@@ -97,8 +97,12 @@ class Part:
         which = f"sample {samples[0]}" if len(samples) == 1 else f"samples {samples[0]} to {samples[-1]}"
         return f"{which} of {self.array}" if "n" in self.axes else str(self.array)
 
-    def _refuse_faulty(self, values: Values, stored: Values, samples: range) -> None:
-        is_faulty = ~np.isfinite(values) | (values == _UNWRITTEN)
+    def _check_values(self, values: Values, stored: Values, samples: range) -> None:
+        is_missing = np.isnan(values) | (values == _UNWRITTEN)
+        is_faulty = np.isinf(values) | is_missing
+        if self.keeps_missing:  # unless a whole channel is
+            values[is_missing] = np.nan
+            is_faulty &= ~is_missing | is_missing.all(tuple(range(2, values.ndim)), keepdims=True)
         if not is_faulty.any():
             return
         point = np.unravel_index(is_faulty.argmax(), values.shape)
@@ -108,7 +112,9 @@ class Part:
             found = f"a value too large for {values.dtype}"
         else:
             found = f"a missing value (stored as {stored[point]:g})"
-        raise ValueError(f"{self.name_of(samples[point[0] :][:1])} holds {found}")
+        can_mask = is_missing[point] and not self.keeps_missing and not is_missing[point[:2]].all()
+        advice = ". To leave such points out, give --mask-missing" if can_mask else ""
+        raise ValueError(f"{self.name_of(samples[point[0] :][:1])} holds {found}{advice}")
 
 
 class Column:
@@ -119,12 +125,23 @@ class Column:
         self.parts = [Part(*match, axes, key) for match in zip(key.arrays, key.wildcards, strict=True)]
         self.first = self.parts[0]
         for part in self.parts:
-            if part.sizes != self.first.sizes or part.array.axes != self.first.array.axes:
-                raise ValueError(
-                    f"{part.array} is shaped {part.array.shape} and {self.first.array} "
-                    f"{self.first.array.shape}: expected samples of one shape, with the axes {axes}"
-                )
+            sizes = [{axis: p.sizes[axis] for axis in p.sizes.keys() - p.grid} for p in (part, self.first)]
+            if sizes[0] != sizes[1] or part.array.axes != self.first.array.axes:
+                raise self.mismatch(part)
+        self.odd_grid = next((part for part in self.parts if part.grid != self.first.grid), None)
         self.set_counts([part.count for part in self.parts])
+
+    def mismatch(self, part: Part) -> ValueError:
+        """The error for a part that does not go with the first."""
+        return ValueError(
+            f"{part.array} is shaped {part.array.shape} and {self.first.array} {self.first.array.shape}: "
+            f"expected samples of one shape, or on a grid of their own that x and y share, with the axes "
+            f"{self.axes}"
+        )
+
+    def part_of(self, sample: int) -> Part:
+        """The part that holds this sample."""
+        return self.parts[bisect_right(self._starts, sample) - 1]
 
     def set_counts(self, counts: Sequence[int]) -> None:
         """How many samples each part stands for."""
@@ -192,6 +209,11 @@ def align(columns: Sequence[Column]) -> None:
                 f"{column.key.text} has {len(column)} sample(s) and {longest.key.text} has {len(longest)}, "
                 f"from {column.first.array.path} on: expected the same number"
             )
+    if mixed := next((column for column in columns if column.odd_grid), None):
+        for column in (column for column in columns if column.first.grid):
+            for start in {*accumulate(column.counts[:-1], initial=0), *accumulate(mixed.counts[:-1])}:
+                if column.part_of(start).grid != mixed.part_of(start).grid:
+                    raise mixed.mismatch(mixed.odd_grid or mixed.first)
 
 
 def _check_pairing(one: Column, other: Column) -> None:

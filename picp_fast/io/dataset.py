@@ -12,15 +12,14 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, default_collate
 
 from picp_fast._utils.checks import checked_count
 from picp_fast._utils.files import PathLike
 from picp_fast.io.arrays import Values, require_memory
 from picp_fast.io.axes import axes_of
 from picp_fast.io.catalog import Catalog, Key, parse_slice
-from picp_fast.io.channels import Channels, check_names, plain_name
+from picp_fast.io.channels import Channels, check_names, fill_missing, plain_name
 from picp_fast.io.columns import Column, align, picked, unpack
 from picp_fast.io.layouts import even_spacing
 
@@ -28,11 +27,11 @@ Keys = str | Sequence[str] | None
 _TYPES: dict[torch.dtype, np.dtype[Any]] = {torch.float32: np.dtype("f4"), torch.float64: np.dtype("f8")}
 
 
-class FieldFiles(Dataset[tuple[Tensor, ...]]):
+class FieldFiles(Dataset[Any]):
     """A torch data set of the samples in files or folders, which need not fit in memory.
 
     `data[i]` is `(x, y)`, each `(channels, *grid)`, and a slice is a batch. `print(data)` shows how the
-    arrays were read.
+    arrays were read. With missing values masked, an item is a dict of "x", "y" and "mask".
 
     Args:
         paths: HDF5, NetCDF, Zarr, .npy, .npz, .pt, .mat or safetensors files, or folders of them.
@@ -44,6 +43,8 @@ class FieldFiles(Dataset[tuple[Tensor, ...]]):
             `history` states, the oldest first, followed by the arrays of `x`, if any. The output is the
             next `steps` states: by default all, which is what a `pf.Rollout` is calibrated on.
         pairs: cut every such window from each trajectory, to train on. `steps` is then 1 by default.
+        mask_missing: whether points with missing values, such as land in ocean data, are left out or refused.
+            By default they are left out if the files mark some in the first sample.
         dimensions: of the grid, which may settle the axes.
         outputs: False reads x alone, and an item is then `(x,)`.
         grid: without outputs, the grid to spread inputs over if they are only numbers.
@@ -67,6 +68,7 @@ class FieldFiles(Dataset[tuple[Tensor, ...]]):
         history: int = 1,
         steps: int | None = None,
         pairs: bool = False,
+        mask_missing: bool | None = None,
         dimensions: int | None = None,
         outputs: bool = True,
         grid: Sequence[int] = (),
@@ -80,6 +82,7 @@ class FieldFiles(Dataset[tuple[Tensor, ...]]):
             raise ValueError("--history, --steps and pairs go with --trajectory, which replaces --y")
         options: dict[str, Any] = {"axes": axes, "fields": fields, "dimensions": dimensions, "grid": grid}
         options |= {"trajectory": trajectory, "history": history, "steps": steps, "pairs": pairs}
+        options["mask_missing"] = mask_missing
         self._reopen = partial(FieldFiles, files, x, y, outputs=outputs, dtype=dtype, **options)
         self._dtype, self._is_pairs = _TYPES[dtype], pairs
 
@@ -92,19 +95,26 @@ class FieldFiles(Dataset[tuple[Tensor, ...]]):
         _refuse_answers_in_inputs(inputs, targets)
         past, future, self._windows = _windows(states, history, steps, pairs, outputs)
 
-        after = [Channels(targets, states, future, ())] if outputs else []
-        self._sides = [Channels(inputs, states, past, after[0].shape[1:] if after else grid), *after]
-        self.shapes = tuple(side.shape for side in self._sides)
+        self._mixed = next((column for column in self._columns if column.odd_grid), None)
+        after = [Channels(targets, states, future, (), self._mixed)] if outputs else []
+        self._sides = [
+            Channels(inputs, states, past, after[0].shape[1:] if after else grid, self._mixed),
+            *after,
+        ]
+        shapes = [side.shape for side in self._sides]
+        self.shapes: tuple[tuple[Any, ...], ...] = tuple(
+            (shape[0], *[None] * len(shape[1:])) if self._mixed else shape for shape in shapes
+        )
         self.channel_names = (self._sides[0].names, after[0].names if after else ())
         self.steps = len(future)
         self.state_channels = sum(math.prod(c.first.sizes.get(axis, 1) for axis in "cd") for c in states)
-        size = 2 * self._dtype.itemsize * sum(map(math.prod, self.shapes))
-        require_memory(size, f"one sample of {catalog.title}, shaped {' and '.join(map(str, self.shapes))},")
+        size = 2 * self._dtype.itemsize * sum(map(math.prod, shapes))
+        require_memory(size, f"one sample of {catalog.title}, shaped {' and '.join(map(str, shapes))},")
 
         used = [part.array for column in self._columns for part in column.parts]
         self.paths = sorted({array.path for array in used})
-        shapes = {array.shape for array in used}
-        alike = {plain_name(name).rpartition("/")[2] for name, a in catalog.entries if a.shape in shapes}
+        stored = {array.shape for array in used}
+        alike = {plain_name(name).rpartition("/")[2] for name, a in catalog.entries if a.shape in stored}
         self._unused = [alike - {name.partition("[")[0] for name in side} for side in self.channel_names]
         _warn_of_unused_files(catalog, self.paths, self._columns)
 
@@ -113,17 +123,31 @@ class FieldFiles(Dataset[tuple[Tensor, ...]]):
         # Now and not on first use, so that forked workers share the copy.
         unpack(self._columns, self.indices, "nt" if pairs else "n", progress)
 
+        self._set_masked(bool(mask_missing))
+        if mask_missing is None and any(array.marks_missing for array in used):
+            self._set_masked(True)
+            first = [
+                side.read([(range(self.indices[0], self.indices[0] + 1), 0)], self._dtype)
+                for side in self._sides
+            ]
+            self._set_masked(any(np.isnan(values).any() for values in first))
+
     def __len__(self) -> int:
         return len(self.indices) * self._windows
 
-    def __getitem__(self, index: SupportsIndex | slice) -> tuple[Tensor, ...]:
-        if isinstance(index, slice):
-            return self._read(range(len(self))[index])
-        return tuple(batch[0] for batch in self._read([operator.index(index)]))
+    def __getitem__(self, index: SupportsIndex | slice) -> Any:
+        if not isinstance(index, slice):
+            return self.__getitems__([operator.index(index)])[0]
+        indices = range(len(self))[index]
+        return default_collate(self.__getitems__(indices)) if self._mixed else self._read(indices)
 
-    def __getitems__(self, indices: Sequence[int]) -> list[tuple[Tensor, ...]]:
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """What a DataLoader calls for a batch. Neighbours are read together."""
-        return list(zip(*self._read(indices), strict=True))
+        if self._mixed and len(indices) > 1:
+            return [self[index] for index in indices]
+        if not isinstance(batch := self._read(indices), dict):
+            return list(zip(*batch, strict=True))
+        return [dict(zip(batch, item, strict=True)) for item in zip(*batch.values(), strict=True)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.call, (self._reopen,)
@@ -131,7 +155,8 @@ class FieldFiles(Dataset[tuple[Tensor, ...]]):
     def __str__(self) -> str:
         origin = f", cut from {len(self.indices)} trajectories" if self._is_pairs else ""
         sides = (f"{name}: {side}" for name, side in zip("xy", self._sides, strict=False))
-        return "\n".join([f"{len(self)} sample(s){origin}", *sides])
+        masked = ", with missing values masked" if self.is_masked else ""
+        return "\n".join([f"{len(self)} sample(s){origin}{masked}", *sides])
 
     def name_of(self, index: int) -> str:
         """Where a sample is stored, such as "sample 3 of 'u' in runs.h5"."""
@@ -142,9 +167,13 @@ class FieldFiles(Dataset[tuple[Tensor, ...]]):
     @property
     def coordinates(self) -> list[Values] | None:
         """The points' positions along each axis of the grid, if the files give them."""
-        for part in (column.first for column in self._columns):
+        return self.coordinates_on(self._sides[0].shape[1:])
+
+    def coordinates_on(self, grid: Sequence[int]) -> list[Values] | None:
+        """Those of the first array that has coordinates and a grid of this shape."""
+        for part in (part for column in self._columns for part in column.parts[: None if self._mixed else 1]):
             arrays = {axis: part.array.coordinates.get(part.axes.index(axis)) for axis in part.grid}
-            if arrays and all(arrays.values()) and tuple(part.grid.values()) == self.shapes[0][1:]:
+            if arrays and all(arrays.values()) and tuple(part.grid.values()) == tuple(grid):
                 return [array.line()[part.ranges[axis]] for axis, array in arrays.items() if array]
         return None
 
@@ -167,7 +196,12 @@ class FieldFiles(Dataset[tuple[Tensor, ...]]):
         for axis, line in zip("xyz", (needs_even_grid and self.coordinates) or (), strict=False):
             even_spacing(line, f"the equation needs even spacing, and in {self.paths[0]}", axis)
 
-    def _read(self, indices: Sequence[int]) -> tuple[Tensor, ...]:
+    def _set_masked(self, is_masked: bool) -> None:
+        self.is_masked = is_masked
+        for part in (part for column in self._columns for part in column.parts):
+            part.keeps_missing = is_masked
+
+    def _read(self, indices: Sequence[int]) -> Any:
         runs: list[tuple[range, int]] = []
         for position, start in (divmod(index, self._windows) for index in indices):
             sample = self.indices[position]
@@ -175,7 +209,15 @@ class FieldFiles(Dataset[tuple[Tensor, ...]]):
                 runs.pop()[0].start if runs and (runs[-1][0].stop, runs[-1][1]) == (sample, start) else sample
             )
             runs.append((range(first, sample + 1), start))
-        return tuple(torch.from_numpy(side.read(runs, self._dtype)) for side in self._sides)
+        batch = tuple(torch.from_numpy(side.read(runs, self._dtype)) for side in self._sides)
+        if not self.is_masked:
+            return batch
+        # A point counts where its output and all inputs are known. Predictions can then show the same points.
+        has_inputs, *has_output = map(fill_missing, batch)
+        has_inputs = has_inputs.all(1, keepdim=True)
+        mask = has_output[0] if has_output else has_inputs
+        mask = mask & has_inputs if mask.shape[2:] == has_inputs.shape[2:] else mask
+        return dict(zip("xy", batch, strict=False)) | {"mask": mask}
 
 
 def _listed(keys: Keys) -> list[str]:

@@ -277,10 +277,9 @@ def _variables(path: Path, groups: Mapping[str, Any], opened: Callable[[str], An
 
 
 def _encoding(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """The attributes that change what stored values mean. A fill value of NaN changes nothing."""
+    """The attributes that change what stored values mean."""
     found = {name: attributes[name] for name in attributes if name in _CF_ATTRIBUTES}
-    found = {name: value.decode() if isinstance(value, bytes) else value for name, value in found.items()}
-    return {name: value for name, value in found.items() if np.any(value == value)}
+    return {name: value.decode() if isinstance(value, bytes) else value for name, value in found.items()}
 
 
 READERS: dict[str, Callable[[Path], Iterator[Array]]] = {

@@ -41,7 +41,8 @@ def _build(name: str, kind: Callable[..., Any], arguments: dict[str, Any]) -> An
 
 
 def _argument(key: str, value: Any) -> Any:
-    if key in ("formulas", "parameters") and isinstance(value, dict):
+    is_by_variable = key == "initial" and isinstance(value, dict) and "channel" not in value
+    if is_by_variable or (key in ("formulas", "parameters") and isinstance(value, dict)):
         return {name: _value(f"{key}.{name}", item) for name, item in value.items()}
     return _boundary(key, value) if key == "boundary" else _value(key, value)
 

@@ -41,7 +41,9 @@ class Scratch:
         inverse = np.argsort(order).tolist()
 
         def laid_out(box: Box, buffer: Values | None = None, offset: int = 0) -> Values:
-            return np.ndarray([box[a].stop - box[a].start for a in order], dtype, buffer, offset).transpose(inverse)
+            return np.ndarray([box[a].stop - box[a].start for a in order], dtype, buffer, offset).transpose(
+                inverse
+            )
 
         def read(mapped: Values, wanted: Box) -> Values:
             out = laid_out(wanted)

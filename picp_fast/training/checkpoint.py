@@ -98,11 +98,6 @@ class Checkpoint:
             )
 
 
-def stored_losses(path: PathLike) -> list[float]:
-    """Of each finished epoch, those before a resumption included."""
-    return list(FORMAT.read(path)[1]["losses"])
-
-
 def _differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
     return [
         f"{name} was {stored.get(name, 'absent')} and is now {current.get(name, 'absent')}"

@@ -98,8 +98,8 @@ def test_without_coordinates_the_equation_places_the_image(job, tmp_path, text, 
         "--out",
         tmp_path / "c",
     )
-    np.save(tmp_path / "new.npy", job.x[0, 0])
-    picp_json("predict", tmp_path / "new.npy", *common, "--calibration", tmp_path / "c", "--vtk", tmp_path)
+    np.save(tmp_path / "nu.npy", job.x[0, 0])
+    picp_json("predict", tmp_path / "nu.npy", *common, "--calibration", tmp_path / "c", "--vtk", tmp_path)
     attributes = read_image(tmp_path / "field_000000.vti")[0]
     assert (attributes["Origin"][:2], attributes["Spacing"][:2]) == (origin, spacing)
 
@@ -152,7 +152,7 @@ def test_other_methods_and_guarantees(job, tmp_path, training, calibration):
 
 
 def test_training_samples_are_refused_for_calibration_from_any_file(job, tmp_path):
-    np.savez(tmp_path / "copy.npz", x=job.x[39:], y=job.y[39:].double())
+    np.savez(tmp_path / "copy.npz", nu=job.x[39:], tensor=job.y[39:].double())
     result = picp("calibrate", tmp_path / "copy.npz", "--model", job.model, "--out", tmp_path / "c")
     assert result.exit_code == 1
     assert "sample 0 is one that the model was trained on" in result.stderr
@@ -204,9 +204,9 @@ def test_a_disk_that_takes_no_more_gives_one_line_and_keeps_the_old_files(job, t
             "is not a picp_fast calibration",
         ),
         (
-            "predict {data} --model {model} --calibration {calibration} --alpha 0.3 --out {out}.h5",
+            "predict {data} --model {model} --calibration {calibration} --alpha 1.5 --out {out}.h5",
             1,
-            "not calibrated",
+            "alpha",
         ),
         ("calibrate {data} --model {model} --gamma 0.9 --out {out}", 2, "go together"),
         ("calibrate {data} --model {model} --method picp --out {out}", 1, "physics"),

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import time
+from contextlib import contextmanager
 
 import h5py
 import numpy as np
@@ -12,6 +13,8 @@ import pytest
 import torch
 
 import picp_fast as pf
+from picp_fast_cli import job as jobs
+from picp_fast_cli import machine
 from tests.cli.support import launched, picp_json, started
 
 # A model that acts at a given call of a given rank. The last of its parameters goes unused.
@@ -25,7 +28,8 @@ class Model(torch.nn.Sequential):
         self[0].reset_parameters(), self[2].reset_parameters()
     def forward(self, x):
         self.calls += 1
-        open(os.environ.get("CALLS", os.devnull), "a").write("." * len(x))
+        with open(os.environ.get("CALLS", os.devnull), "a") as log:
+            log.write("." * len(x))
         time.sleep(float(os.environ.get("PAUSE", 0)))
         if os.environ.get("WHEN") == f"{os.environ.get('RANK')}:{self.calls}":
             exec(os.environ["WHAT"])
@@ -87,6 +91,23 @@ def test_an_error_on_one_rank_ends_all_with_its_message(job, tmp_path, model, co
     assert not [path for path in (tmp_path / "out").iterdir() if path.is_file()]
 
 
+def test_each_rank_takes_its_own_card_before_it_joins_the_others(monkeypatch):
+    events = []
+
+    @contextmanager
+    def joined(device):
+        yield events.append(("join", device))
+
+    for name, value in {"RANK": "5", "LOCAL_RANK": "1", "WORLD_SIZE": "8"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(machine, "_gpus", lambda: ["cuda:0", "cuda:1"])
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: events.append(("set", device)))
+    monkeypatch.setattr(jobs, "joined", joined)
+    with jobs.started("auto", False, True) as started_job:
+        assert events == [("set", torch.device("cuda:1")), ("join", torch.device("cuda:1"))]
+    assert (started_job.rank, started_job.device.index) == (5, 1)
+
+
 def wait_until(is_ready):
     deadline = time.monotonic() + 120
     while not is_ready():
@@ -129,6 +150,27 @@ def test_a_calibration_that_is_killed_resumes_to_the_same_band(job, tmp_path, mo
     assert json.loads(outputs[0])["q"] == json.loads(whole[0])["q"]
     assert (tmp_path / "calls").stat().st_size < 160
     assert not (tmp_path / "resumed.checkpoint").exists()
+
+
+def test_repeating_a_killed_prediction_removes_its_files(job, tmp_path, model):
+    out = tmp_path / "out"
+    command = (
+        "predict",
+        job.data,
+        "--fields",
+        ":9",
+        "--batch-size",
+        3,
+        *model,
+        "--out",
+        out / "b.h5",
+        "--vtk",
+        out,
+    )
+    assert stopped(1, tmp_path, signal.SIGKILL, 3, *command) == [-9]
+    assert [path.name[0] for path in out.iterdir()] == [".", "."]
+    picp_json(*command)
+    assert sorted(path.name for path in out.iterdir()) == ["b.h5", *(f"field_00000{i}.vti" for i in range(9))]
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])

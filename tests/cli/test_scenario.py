@@ -78,8 +78,12 @@ def test_fields_are_cached_unless_refused(finished, cache, tmp_path):
     assert not (tmp_path / "cache").exists()
 
 
-@pytest.mark.parametrize("name", [name for name in SCENARIOS if name != "darcy"])
-def test_every_scenario_runs(name, tmp_path, monkeypatch):
+# Darcy runs above. The other scenarios of formulas take the path of reaction-diffusion or of radiation.
+NOT_REPEATED = "darcy", "shallow-water", "kuramoto-sivashinsky"
+
+
+@pytest.mark.parametrize("name", [name for name in SCENARIOS if name not in NOT_REPEATED])
+def test_every_kind_of_scenario_runs(name, tmp_path, monkeypatch):
     few = experiment.Settings(width=8, calibration_fields=12, test_fields=8, training_fields=12)
     monkeypatch.setitem(experiment.PRESETS, "quick", few)
     with pytest.warns(UserWarning, match="too few samples to tune"):

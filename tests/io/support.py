@@ -7,6 +7,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import h5py
+import meshio
 import numpy as np
 import safetensors.torch
 import scipy.io
@@ -151,3 +152,15 @@ class Touch:
 def export(model, path, x, dynamic=None):
     torch.export.save(torch.export.export(model, (x,), dynamic_shapes=dynamic and (dynamic,)), path)
     return path
+
+
+def triangles(size, seed=0):
+    """The unit square, with `size` uneven points on each side, and two arrays on them."""
+    generator = np.random.default_rng(seed)
+    line = np.linspace(0, 1, size) ** 1.5
+    points = np.array([[x, y, 0] for x in line for y in line])
+    corners = np.arange(size * size).reshape(size, size)[:-1, :-1].reshape(-1, 1)
+    cells = np.vstack([corners + np.array([0, 1, size]), corners + np.array([1, size + 1, size])])
+    k = 1 + generator.random(len(points))
+    u = k * points[:, 0] + 0.1 * generator.normal(size=len(points))
+    return meshio.Mesh(points, [("triangle", cells)], {"k": k, "u": u})

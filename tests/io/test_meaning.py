@@ -96,7 +96,9 @@ def test_packed_values_are_unpacked_and_missing_ones_are_refused_by_name(tmp_pat
             data[:]
 
 
-@pytest.mark.parametrize(("dtype", "mark"), [("f4", 9.969209968386869e36), ("f8", 9.969209968386869e36), ("i2", -32767)])
+@pytest.mark.parametrize(
+    ("dtype", "mark"), [("f4", 9.969209968386869e36), ("f8", 9.969209968386869e36), ("i2", -32767)]
+)
 def test_netcdfs_own_mark_for_values_that_were_never_written(tmp_path, dtype, mark):
     x = X.astype(dtype)
     x[4:] = mark

@@ -28,13 +28,13 @@ def read(folder, text, **how):
 
 @pytest.mark.parametrize("how", [{}, {"encoding": "utf-8-sig"}, {"newline": "\r\n"}, {"newline": "\r"}])
 def test_diffusion_however_the_text_is_saved(tmp_path, how):
-    walls = {
+    faces = {
         "x-": pf.Dirichlet(1.0),
         "x+": pf.Robin(3.0, pf.Channel(1)),
         "y-": pf.Periodic(),
         "y+": pf.Periodic(),
     }
-    expected = pf.Diffusion(pf.Channel(0, 17, 1), 50.0, walls, layout="node-open", extent=(2.0, 1.5))
+    expected = pf.Diffusion(pf.Channel(0, 17, 1), 50.0, faces, layout="node-open", extent=(2.0, 1.5))
     x, u = torch.rand(2, 2, 6, 5), torch.rand(2, 1, 6, 5)
     assert torch.equal(read(tmp_path, DIFFUSION, **how)(x, u), expected(x, u))
 
@@ -82,6 +82,39 @@ def test_the_other_equations(tmp_path, text, expected, shape):
 def test_a_mistake_is_named_with_its_file(tmp_path, old, new, message):
     with pytest.raises(ValueError, match=f"physics.toml: .*{message}"):
         read(tmp_path, DIFFUSION.replace(old, new))
+
+
+REACTION = """\
+time_step = 0.25
+extent = 2.0
+initial = { v = { channel = 1 }, u = { channel = 0 } }
+
+[formulas]
+v = "channel * laplace(v) + u - v"
+u = "1e-3 * laplace(u) + u - u**3 - k - v"
+
+[parameters]
+channel = 5e-3
+k = { channel = 2 }
+
+[boundary]
+u = { "x-" = { neumann = 0 }, "x+" = { neumann = 0 }, "y-" = "periodic", "y+" = "periodic" }
+v = { "x-" = { dirichlet = 1 }, "x+" = { neumann = 0 }, "y-" = "periodic", "y+" = "periodic" }
+"""
+
+
+def test_formulas_in_the_order_of_the_file(tmp_path):
+    sides = {"x+": pf.Neumann(0.0), "y-": pf.Periodic(), "y+": pf.Periodic()}
+    expected = pf.Equation(
+        {"v": "channel * laplace(v) + u - v", "u": "1e-3 * laplace(u) + u - u**3 - k - v"},
+        {"channel": 5e-3, "k": pf.Channel(2)},
+        time_step=0.25,
+        extent=2.0,
+        initial=(pf.Channel(1), pf.Channel(0)),
+        boundary={"u": sides | {"x-": pf.Neumann(0.0)}, "v": sides | {"x-": pf.Dirichlet(1.0)}},
+    )
+    x, u = torch.rand(2, 3, 6, 5), torch.rand(2, 4, 6, 5)
+    assert torch.equal(read(tmp_path, REACTION)(x, u), expected(x, u))
 
 
 def test_another_encoding_is_named(tmp_path):
