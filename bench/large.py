@@ -14,7 +14,6 @@ from torch.nn.functional import interpolate
 
 import picp_fast as pf
 from bench import resident
-from picp_fast.conformal.binding import observer_of
 from picp_fast.conformal.calibration import scores_of
 from picp_fast.conformal.engine import samples_of
 
@@ -69,7 +68,7 @@ def measure(name: str, work: Callable[[], object], base: float = 0) -> float:
 def prove(predictor: pf.ConformalPredictor, data: Samples) -> None:
     """Counts the scores below q and up to q again, with comparisons alone."""
     calibration = predictor.calibration
-    observer, samples = observer_of(predictor._parts, calibration), samples_of(data, None, None)
+    observer, samples = predictor._test(None, None, [], None).observer, samples_of(data, None, None)
     if calibration.tuning_fields:
         _, samples = samples.split(Fraction(1, 10))
     below = through = 0

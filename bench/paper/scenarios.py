@@ -11,7 +11,7 @@ import numpy as np
 from picp_fast import scenarios
 from picp_fast.scenarios.cantilever import CANTILEVER_2D
 from picp_fast.scenarios.heat import HEAT_2D
-from picp_fast.scenarios.scenario import SOLVER_TOLERANCE, Samples, Randoms, stacked
+from picp_fast.scenarios.scenario import SOLVER_TOLERANCE, Randoms, Samples, stacked
 
 
 def _graded_plates(randoms: Randoms, resolution: int) -> Samples:

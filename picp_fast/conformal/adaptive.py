@@ -34,7 +34,7 @@ class AdaptivePredictor(ConformalPredictor):
     taken from. The other arguments are those of `ConformalPredictor`, with a single α.
     """
 
-    _kind = "AdaptivePredictor"
+    _kind, _has_one_q = "AdaptivePredictor", False
     _window: Columns  # the pooled scores of the latest samples, in a ring
     _oldest: int
     _has_gaps: bool

@@ -1,147 +1,122 @@
-"""What ties a calibration to the model, the equation and the method that it was made with."""
+"""What ties a calibration to the model and the options that it was made with."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from picp_fast._utils.hashes import weights_hash
 from picp_fast._utils.inputs import as_tensor
 from picp_fast._utils.watch import Watch, reachable
 from picp_fast.conformal.calibration import Calibration, outline_of
+from picp_fast.conformal.engine.batch import Inputs
 from picp_fast.conformal.evidence import Evidence
-from picp_fast.conformal.methods import sources_for
-from picp_fast.conformal.models import device_of, inference, modules_of, unwrapped
+from picp_fast.conformal.models import device_of, inference
 from picp_fast.conformal.observer import Observer
+from picp_fast.conformal.options import Options
 from picp_fast.conformal.probe import Behaviours, Probe
+from picp_fast.conformal.shapes import Shapes
 from picp_fast.conformal.storage import describe, holds_code
 
-Parts = Mapping[str, Any]
-"""A predictor's "model", "physics", "method", and the other options that a file holds or checks."""
+
+def described(options: Options) -> dict[str, Any]:
+    return {name: describe(value, {}) for name, value in options._asdict().items() if name != "model"}
 
 
-def observer_of(parts: Parts, calibration: Calibration | None = None) -> Observer:
-    model, method = unwrapped(parts["model"]), parts["method"]
-    sources = sources_for(method, model, parts["physics"], parts["correct"])
-    sources = replace(sources, quantity=parts["quantity"], side=parts["side"])
-    weight = next(iter(model.parameters()), None) if isinstance(model, nn.Module) else None
-    device, dtype = (None, None) if weight is None else (weight.device, weight.real.dtype)
-    has_quantiles = (
-        getattr(method, "between_quantiles", False) or getattr(model, "quantiles", None) is not None
-    )
-    observer = Observer(model, modules_of(model), sources, has_quantiles, device, dtype)
-    if calibration is not None:
-        observer.sources, observer.shape = (
-            replace(sources, filter=calibration.filter, beta=calibration.beta),
-            calibration.shape,
-        )
-    return observer
-
-
-def described(parts: Parts) -> dict[str, Any]:
-    return {name: describe(part, {}) for name, part in parts.items() if name != "model"}
-
-
-@dataclass
 class Binding:
-    """A calibration, with what its parts were when it was made.
+    """A calibration, with the `descriptions` of its options and a probe of their code.
 
-    Comparing them takes a hash of the weights and a run of the probe. A `Watch` spares each call that.
+    Comparing those takes a hash of the weights and a run of the model. A `Watch` spares each call that.
     """
 
-    calibration: Calibration
-    descriptions: dict[str, Any]
-    probe: Probe | None = None
-    _checked: tuple[Watch, Observer] | None = field(default=None, repr=False)
+    def __init__(self, calibration: Calibration, descriptions: dict[str, Any], probe: Probe | None) -> None:
+        self.calibration, self._descriptions, self._probe = calibration, descriptions, probe
+        self._watched: tuple[Watch, Observer] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_checked": None}
+        return vars(self) | {"_watched": None}
 
-    def bind(self, parts: Parts, sample: tuple[Any, Tensor, dict[str, Tensor]] | None) -> None:
-        """To the parts as they are now. `sample` is an x, its prediction, and any results known for them."""
-        observer = observer_of(parts, self.calibration)
+    def bind(self, options: Options) -> None:
+        """To the options as they are now, just after the calibration."""
+        observer = self._observer(options)
         with inference(observer.model, observer.modules):
-            if sample is not None:
-                self.probe = Probe.of(*sample[:2], self._behaviours(parts, observer), sample[2])
-            self._checked = Watch(*parts.values()), observer
+            if self._probe is not None:
+                self._probe = self._probe.completed(self._behaviours(options, observer))
+            self._watched = Watch(*options), observer
 
     @contextmanager
-    def checked(self, parts: Parts, source: str | None = None) -> Iterator[Observer]:
-        """Raises if a part has changed. Inside, the model is in eval mode.
+    def checked(self, options: Options, source: str | None = None) -> Iterator[Observer]:
+        """Raises if the model or an option has changed. Inside, the model is in eval mode.
 
         With a `source`, which names the calibration in an error, all is compared in any case.
         """
-        if source is None and self._checked is not None:
-            watch, observer = self._checked
+        if source is None and self._watched is not None:
+            watch, observer = self._watched
             with inference(observer.model, observer.modules):
-                if watch.holds(*parts.values()):
+                if watch.holds(*options):
                     yield observer
                     watch.after_use()
                     return
-        observer = observer_of(parts, self.calibration)
+        observer = self._observer(options)
         with inference(observer.model, observer.modules):
-            if (difference := self._difference(parts, observer)) is not None:
+            if (difference := self._difference(options, observer)) is not None:
                 raise ValueError(
                     f"{source or 'the predictor'} was calibrated with {difference}, so its guarantee does "
                     "not hold now: use the one that it was calibrated with, or calibrate again"
                 )
-            self._checked = (watch := Watch(*parts.values())), observer
+            self._watched = (watch := Watch(*options)), observer
             yield observer
             watch.after_use()
 
-    def synthetic_probe(self, parts: Parts) -> Probe | None:
+    def synthetic_probe(self, options: Options) -> Probe | None:
         """For a file, once all has been compared."""
-        with self.checked(parts, "the predictor") as observer:
-            return self.probe and self.probe.synthetic(self._behaviours(parts, observer), _device(observer))
+        with self.checked(options, "the predictor") as observer:
+            behaviours = self._behaviours(options, observer)
+            return self._probe and self._probe.synthetic(behaviours, _device(observer))
 
-    def _difference(self, parts: Parts, observer: Observer) -> str | None:
-        expected, model = self.calibration.weights, parts["model"]
-        # `.double()` changes nothing.
-        hashes = (weights_hash(model, dtype) for dtype in (None, torch.float32))
+    def _observer(self, options: Options) -> Observer:
+        observer, calibration = options.observer(), self.calibration
+        observer.sources = replace(observer.sources, filter=calibration.filter, beta=calibration.beta)
+        observer.shapes, observer.prescribed = Shapes(calibration.shape), calibration.prescribed
+        return observer
+
+    def _difference(self, options: Options, observer: Observer) -> str | None:
+        expected = self.calibration.weights
+        hashes = (weights_hash(options.model, dtype) for dtype in (None, torch.float32))  # for `.double()`
         if expected is not None and not any(found in (None, expected) for found in hashes):
             return "other weights"
-        now = described(parts)
-        name = next((name for name, then in self.descriptions.items() if now[name] != then), None)
-        if name is None and self.probe is not None:
-            name = self.probe.difference(self._behaviours(parts, observer), _device(observer))
+        now = described(options)
+        name = next((name for name, then in self._descriptions.items() if now[name] != then), None)
+        if name is None and self._probe is not None:
+            name = self._probe.difference(self._behaviours(options, observer), _device(observer))
         return name and f"another {name}"
 
-    def _behaviours(self, parts: Parts, observer: Observer) -> Behaviours:
-        """Of the parts that are code, or that hold some."""
-        calibration, sources = self.calibration, observer.sources
+    def _behaviours(self, options: Any, observer: Observer) -> Behaviours:
+        """Of the model, and of the options that are code or that hold some."""
+        sources = observer.sources
 
-        def physics(x: Tensor, u: Tensor) -> Tensor:
+        def physics(x: Inputs, u: Tensor) -> Tensor:
             evidence = Evidence(x, range(1), sources, u)
             has_own_estimate = sources.solve is None and sources.estimates_error
             return torch.cat([evidence.residual, *([evidence.raw_estimate] if has_own_estimate else [])], 1)
 
-        def method(x: Tensor, u: Tensor) -> Tensor:
-            outline = outline_of(
-                observer.evidence(x, torch.cat([u] * (1 + 2 * observer.has_quantiles), 1)),
-                calibration.scale,
-                False,
-            )
-            return torch.cat(
-                [outline.scale.expand_as(outline.center), outline.center - outline.prediction], 1
-            )
+        def method(x: Inputs, u: Tensor) -> Tensor:
+            evidence = observer.evidence(x, torch.cat([u] * 3, 1) if observer.has_quantiles else u)
+            scale = outline_of(evidence, self.calibration.scale, False).scale
+            return torch.cat([scale.expand_as(evidence.center), evidence.center - evidence.prediction], 1)
 
-        def quantity(x: Tensor, u: Tensor) -> Tensor:
-            return parts["quantity"](x, u).view(1, -1)
-
-        def groups(x: Tensor, u: Tensor) -> Tensor:
-            return parts["groups"](x)[:, None]
-
-        def ratio(x: Tensor, u: Tensor) -> Tensor:
-            return parts["ratio"](x)[:, None]
-
-        behaviours = {} if (model := observer.model) is None else {"model": lambda x, u: as_tensor(model(x))}
-        others = physics, quantity, method, groups, ratio
-        return behaviours | {
-            run.__name__: run for run in others if holds_code(self.descriptions.get(run.__name__))
+        others: Behaviours = {
+            "physics": physics,
+            "quantity": lambda x, u: as_tensor(options.quantity(x, u)).reshape(1, -1),
+            "method": method,
+            "groups": lambda x, u: as_tensor(options.groups(x))[:, None],
+            "ratio": lambda x, u: as_tensor(options.ratio(x))[:, None],
         }
+        own = {} if (model := observer.model) is None else {"model": lambda x, u: as_tensor(model(x))}
+        return own | {name: run for name, run in others.items() if holds_code(self._descriptions[name])}
 
 
 def _device(observer: Observer) -> Any:

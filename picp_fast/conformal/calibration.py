@@ -11,8 +11,8 @@ from picp_fast._utils.provenance import ChannelNames
 from picp_fast.conformal.band import Outline
 from picp_fast.conformal.engine.ranks import Rational
 from picp_fast.conformal.evidence import Evidence
-from picp_fast.conformal.observer import Shape
 from picp_fast.conformal.scales import Scale
+from picp_fast.conformal.shapes import Shape
 from picp_fast.physics import storable
 
 _MOST_NUMBERS = 4  # that a summary lists one by one

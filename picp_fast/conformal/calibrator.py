@@ -93,11 +93,9 @@ class Calibrator:
         distributed: bool = False,
     ) -> None:
         self.guarantee = as_guarantee(guarantee)
-        self._pooling, self._alphas, self._has_levels = (
-            Pooling(self.guarantee),
-            exact_alphas(alpha),
-            has_levels(alpha),
-        )
+        self._pooling = Pooling(self.guarantee)
+        self._alphas = exact_alphas(alpha)
+        self._has_levels = has_levels(alpha)
         self._scores = Scores(Store(memory_limit, spill_folder), Group(distributed))
         self._kinds = set[tuple[torch.dtype, bool, bool]]()  # of batches: with indices? with weights?
         self._failure: Exception | None = None

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from picp_fast.conformal.band import Band
 from picp_fast.conformal.engine.arithmetic import flat
+from picp_fast.conformal.engine.batch import Batch
 from picp_fast.conformal.engine.masks import filled
 from picp_fast.conformal.engine.run import Run
 from picp_fast.conformal.engine.samples import Indexed
@@ -18,6 +20,7 @@ from picp_fast.conformal.engine.store import Columns
 from picp_fast.conformal.evaluation import Test
 from picp_fast.conformal.evidence import Evidence, beyond
 from picp_fast.conformal.guarantees import Fraction, Guarantee, Pooling
+from picp_fast.conformal.leakage import Leakage
 from picp_fast.conformal.methods import available_factors
 from picp_fast.conformal.metrics import Metrics, reach
 from picp_fast.conformal.search import RATIOS, held_out_scale, is_clear_gain, widths_by_ratio
@@ -35,7 +38,7 @@ class ResidualDiagnostics:
     """How well the residual R and the error estimate ê follow the error. Each is the mean over channels."""
 
     relative_width: float  # to the narrowest band without physics that covers as much
-    rho: float  # the paper's: Pearson's correlation of |R| with |error|, over the points of all fields
+    rho: float  # the paper's: Pearson's correlation of |R| with |error|, over the points of all samples
     estimate_rho: float | None  # the same for |ê|
     bin_coverage: tuple[float, ...]  # in each fifth of the points, from the smallest |R| to the largest
     width_by_lam: Mapping[float, float]  # λ · mean |R| -> PI-CP's width over that for λ = 0
@@ -49,7 +52,7 @@ class Diagnostics:
     """
 
     levels: Mapping[float, Metrics]  # by α
-    relative_width: float  # to a band of constant width that covers as much of these fields
+    relative_width: float  # to a band of constant width that covers as much of these samples
     physics_helped: bool  # whether the band uses physics, and is clearly narrower than any without
     residual: ResidualDiagnostics | None  # None without physics
     calibration: str = field(repr=False)  # in words
@@ -81,9 +84,8 @@ class Diagnostics:
             rows["at the peaks"] = f"{self.peak_coverage:.1%} of each sample's most extreme 1%"
         if groups := sorted(metrics.group_coverage.items(), key=lambda item: item[1]):
             shown = [f"{label}: {coverage:.1%}" for label, coverage in groups[:_MOST_SHOWN]]
-            rows["by group"] = ", ".join(shown) + f", and {len(groups) - len(shown)} higher" * (
-                len(groups) > len(shown)
-            )
+            others = [f"and {len(groups) - len(shown)} higher"] if len(groups) > len(shown) else []
+            rows["by group"] = ", ".join(shown + others)
         rows["mean width"] = f"{metrics.mean_width:.3g}, {self.relative_width:.2f} of a constant band's"
         rows["interval score"] = f"{metrics.interval_score:.3g}, width CV {metrics.width_cv:.2f}"
         if (residual := self.residual) is not None:
@@ -103,53 +105,31 @@ class Diagnostics:
 
 def diagnose(test: Test, run: Run, samples: Indexed, guarantee: Guarantee, summary: str) -> Diagnostics:
     """It reads the test samples as a method reads the tuning samples."""
-    calibration, side, trained = test.calibration, test.observer.sources.side, list[Tensor]()
-    tuning = Tuning(
-        run, test.observer, samples, test.alphas[0], guarantee, lambda b: trained.append(test.trained_on(b))
-    )
-    own_map, parts, counts = getattr(calibration.scale, "error_map", None), list[Columns](), list[Tensor]()
-
-    def factors(evidence: Evidence) -> Columns:
-        truth, mask, bands = evidence.truth, evidence.mask, test.bands(evidence)
-        assert truth is not None
-        counted = torch.ones_like(truth, dtype=torch.bool) if mask is None else mask
-        covered = bands[0].covers(truth) & counted
-        parts.append(
-            test.statistics(evidence, bands)
-            | {"peaks": _at_peaks(covered, -truth if side == "lower" else truth, mask)}
-        )
-        if None not in tuning.shape:
-            counts[:] = [sum(counts) + torch.stack([covered.sum(0), counted.sum(0)])]
-        error = filled(beyond((truth - evidence.prediction).to(evidence.prediction), side), mask, 0)
-        columns = {
-            "error": error,
-            "width": reach(bands[0], side) * (1 if side == "both" else 2),
-            "covered": covered.to(error),
-        }
-        if own_map is not None and own_map.shape == tuning.shape:
-            columns["own map"] = own_map.to(error)[None]
-        return available_factors(evidence) | columns
-
-    sketch = Sketch(tuning, factors, maps=True)
-    columns = {name: torch.cat([part[name].cpu() for part in parts]) for name in parts[0]}
+    calibration, survey = test.calibration, _Survey(test)
+    tuning = Tuning(run, test.observer, samples, test.alphas[0], guarantee, survey.note)
+    sketch = Sketch(tuning, survey.factors, maps=True)
+    columns = {name: torch.cat([part[name].cpu() for part in survey.parts]) for name in survey.parts[0]}
     levels = test.metrics(columns)
-    tuned = np.isin(tuning.hashes, [] if calibration.tuning_hashes is None else calibration.tuning_hashes)
-    held_out = ~(torch.cat(trained) | torch.from_numpy(tuned)).to(sketch.columns["error"].device)
-    relative_width, without_physics, is_clear = _widths(sketch, held_out, guarantee)
     metrics = next(iter(levels.values()))
+
+    tuned = np.isin(tuning.hashes, [] if calibration.tuning_hashes is None else calibration.tuning_hashes)
+    held_out = ~(torch.cat(survey.trained) | torch.from_numpy(tuned))
+    relative_width, without_physics, is_clear = _widths(sketch, held_out, guarantee)
+
     by_sample = metrics.field_coverage.mean(1)
+    worst = by_sample.sort().values[: math.ceil(len(by_sample) / 10)].mean().item()
     peaks = columns["peaks"].mean().item() if len(tuning.shape) > 1 else None
-    worst = by_sample.sort().values[: -(-len(by_sample) // 10)].mean().item()
-    target, has_groups = 1 - float(test.alphas[0]), bool(calibration.groups)
-    weaknesses = {
-        'Peaks are covered less: quantity= bounds one, and guarantee="simultaneous" every point.': peaks,
-        f"Some samples are covered far less: guarantee=pf.Fraction({target:.2g}) makes those rare.": (
-            None if peaks is None or hasattr(guarantee, "gamma") else worst
-        ),
-        "A group is covered less: groups= keeps the promise within each.": (
-            None if has_groups else min(metrics.group_coverage.values(), default=None)
-        ),
-    }
+    target, advice = 1 - float(test.alphas[0]), []
+    if peaks is not None and peaks < target - _WEAK:
+        advice.append(
+            'Peaks are covered less: quantity= bounds one, and guarantee="simultaneous" all points.'
+        )
+    if peaks is not None and worst < target - _WEAK and not hasattr(guarantee, "gamma"):
+        advice.append(
+            f"Some samples are covered far less: guarantee=pf.Fraction({target:.2g}) makes that rare."
+        )
+    if not calibration.groups and min(metrics.group_coverage.values(), default=1) < target - _WEAK:
+        advice.append("A group is covered less: groups= keeps the promise within each.")
     return Diagnostics(
         levels=levels,
         relative_width=relative_width,
@@ -158,18 +138,47 @@ def diagnose(test: Test, run: Run, samples: Indexed, guarantee: Guarantee, summa
         calibration=summary,
         peak_coverage=peaks,
         worst_coverage=worst,
-        advice=tuple(
-            text for text, found in weaknesses.items() if found is not None and found < target - _WEAK
-        ),
-        coverage_map=torch.div(*counts[0].cpu()) if counts else None,
+        advice=tuple(advice),
+        coverage_map=None if survey.counts is None else torch.div(*survey.counts.cpu()),
         example=_example(tuning, samples.indices[int(by_sample.median(0).indices)], test),
     )
 
 
+class _Survey:
+    """What `diagnose` keeps of each batch, beside its sketch."""
+
+    def __init__(self, test: Test) -> None:
+        self._test, self._leakage = test, Leakage(test.observer.model)
+        self.trained, self.parts = list[Tensor](), list[Columns]()
+        self.counts: Tensor | None = None  # of the covered and of the counted samples at each point
+
+    def note(self, batch: Batch) -> None:
+        self.trained.append(self._leakage.trained_on(batch))
+
+    def factors(self, evidence: Evidence) -> Columns:
+        test, truth, mask, side = self._test, evidence.truth, evidence.mask, evidence.sources.side
+        assert truth is not None
+        bands = test.bands(evidence)
+        counted = torch.ones_like(truth, dtype=torch.bool) if mask is None else mask
+        covered = bands[0].covers(truth) & counted
+        peaks = _at_peaks(covered, -truth if side == "lower" else truth, mask)
+        self.parts.append(test.statistics(evidence, bands) | {"peaks": peaks})
+        if None not in test.observer.band_shape:
+            counts = torch.stack([covered.sum(0), counted.sum(0)])
+            self.counts = counts if self.counts is None else self.counts + counts
+
+        error = filled(beyond((truth - evidence.prediction).to(evidence.prediction), side), mask, 0)
+        width = reach(bands[0], side) * (1 if side == "both" else 2)
+        factors = available_factors(evidence) | {"error": error, "width": width, "covered": covered.to(error)}
+        own_map = getattr(test.calibration.scale, "error_map", None)
+        if own_map is not None and own_map.shape == test.observer.band_shape:
+            factors["own map"] = own_map.to(error)[None]
+        return factors
+
+
 def _at_peaks(covered: Tensor, truth: Tensor, mask: Tensor | None) -> Tensor:
     """(samples, channels): the coverage at the highest hundredth of the values."""
-    limit = Fraction(0.99).pool(truth, mask)
-    highest = flat(filled(truth, mask, -math.inf)) >= limit
+    highest = flat(filled(truth, mask, -math.inf)) >= Fraction(0.99).pool(truth, mask)
     return (flat(covered) & highest).sum(2) / highest.sum(2)
 
 
@@ -180,30 +189,23 @@ def _widths(sketch: Sketch, held_out: Tensor, guarantee: Guarantee) -> tuple[flo
     """
     if not held_out.any():
         return math.nan, math.nan, False
+    pooling, held_out = Pooling(guarantee), held_out.to(sketch.columns["error"].device)
     error, width, covered = (sketch.columns[name][held_out] for name in ("error", "width", "covered"))
-    pooling, terms = (
-        Pooling(guarantee),
-        ["constant", *sorted({"map", "own map", "sigma"} & {*sketch.columns})],
-    )
 
     def ratio(scale: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
-        scores, missed = (
-            pooling.pool(t[rows], None)["scores"].unbind(1) for t in (error / scale, 1 - covered)
-        )
-        q = torch.stack(
-            [kth_value(s, max(int((m == 0).sum()), 1)) for s, m in zip(scores, missed, strict=True)]
-        )
+        scores, missed = (pooling.pool(t[rows], None)["scores"] for t in (error / scale, 1 - covered))
+        ranks = (missed == 0).transpose(0, 1).flatten(1).sum(1).clamp_min(1).tolist()
+        q = torch.stack([*map(kth_value, scores.unbind(1), ranks)])
         ours, theirs = (t[rows, :, : sketch.size].mean((0, 2)) for t in (width, scale))
         return (ours / (2 * q * theirs)).nanmean()
 
-    constant = ratio(torch.ones_like(error)).item()
+    constant = torch.ones_like(error)
     if "residual" not in sketch.columns:
-        return constant, math.nan, False
-    plain = torch.stack(
-        [held_out_scale(trial, range(len(terms))) for trial in sketch.trials(terms, held_out)], 1
-    )
-    best = max(plain, torch.ones_like(error), key=lambda scale: ratio(scale).item())
-    return constant, ratio(best).item(), is_clear_gain(lambda rows: ratio(best, rows), error)
+        return ratio(constant).item(), math.nan, False
+    terms = ["constant", *(name for name in ("map", "own map", "sigma") if name in sketch.columns)]
+    blends = [held_out_scale(trial, range(len(terms))) for trial in sketch.trials(terms, held_out)]
+    best = max(torch.stack(blends, 1), constant, key=lambda scale: ratio(scale).item())
+    return ratio(constant).item(), ratio(best).item(), is_clear_gain(partial(ratio, best), error)
 
 
 def _example(tuning: Tuning, index: int, test: Test) -> tuple[Band, Tensor]:

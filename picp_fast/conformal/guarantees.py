@@ -154,10 +154,11 @@ class Pooling:
         self,
         guarantee: Any,
         prescribed: Tensor | None = None,
-        sizes: Sequence[float] | None = None,
+        sizes: tuple[float, ...] | None = None,
         joins: bool = True,
     ) -> None:
-        self.guarantee, self.sizes, self.is_custom = guarantee, sizes, hasattr(guarantee, "quantile")
+        self.guarantee, self._prescribed, self.sizes = guarantee, prescribed, sizes
+        self.is_custom = hasattr(guarantee, "quantile")
         self.is_joint = joins and not self.is_custom and getattr(guarantee, "is_joint", False)
         has_regions = prescribed is not None and hasattr(guarantee, "regions") and not prescribed.all()
         self.regions: Sequence[Tensor | None] = guarantee.regions(prescribed) if has_regions else [None]
@@ -170,6 +171,10 @@ class Pooling:
     def is_pointwise(self) -> bool:
         """Whether q differs from point to point, which ties it to one grid."""
         return not self.is_custom and self.guarantee.pool(torch.ones(1, 1, 2), None).ndim > 3
+
+    def around(self, prescribed: Tensor | None) -> "Pooling":
+        """For samples with those prescribed points."""
+        return self if prescribed is self._prescribed else Pooling(self.guarantee, prescribed, self.sizes)
 
     def on_any_grid(self) -> "Pooling":
         """The same columns, for samples that differ in size. All points get the largest q of any region."""

@@ -1,14 +1,13 @@
 """q at any level and for each group, from the scores of one calibration."""
 
 import math
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from picp_fast._utils.inputs import as_tensor
 from picp_fast.conformal.engine.ranks import Rational
 from picp_fast.conformal.engine.scores import Scores
 from picp_fast.conformal.guarantees import Pooling
@@ -21,10 +20,10 @@ _MOST_VALUES = 1 << 20  # of q at the spare levels
 
 
 class Levels:
-    """Scores that are few and in memory are kept, and give any level. Otherwise, and in a file, q is known at
-    spare levels: each hundredth up to a half, or if the scores are many, the common ones.
+    """q by α. Scores that are few and in memory are kept, and give any level.
 
-    A level has one tensor for each region: (channels, ...), or with groups (groups, channels, ...).
+    Otherwise, and in a file, q is known at spare levels: each hundredth up to a half, or if the scores are
+    many, the common ones. A level has one tensor for each region: (1 or groups, channels, ...).
     """
 
     def __init__(self, pooling: Pooling, known: dict[Rational, Sequence[Tensor]]) -> None:
@@ -81,40 +80,8 @@ class Levels:
         by_group = [scores.pools(names, label) for label in scores.labels] or [scores.pools(names)]
         if len(spare) * len(by_group) * math.prod(by_group[0][0].shape) > _MOST_VALUES:
             spare = []
-        if wanted := [
-            *alphas,
-            *(alpha for alpha in spare if alpha not in alphas and alpha not in self._known),
-        ]:
-            found = [
-                self._pooling.quantiles(pools, wanted, tuning=tuning, warned=len(alphas))
-                for pools in by_group
-            ]
-            regions = [torch.stack(groups, 1) for groups in zip(*found, strict=True)]
-            self._known = self._known | dict(zip(wanted, zip(*regions, strict=False), strict=False))
-
-
-def labels_of(groups: Callable[[Any], Tensor], x: Any, count: int) -> Tensor:
-    """Each sample's group, on the CPU."""
-    with torch.no_grad():
-        labels = as_tensor(groups(x))
-    if not isinstance(labels, Tensor) or labels.shape != (count,) or labels.is_floating_point():
-        found = (
-            f"{labels.dtype} {tuple(labels.shape)}" if isinstance(labels, Tensor) else type(labels).__name__
-        )
-        raise ValueError(f"groups must return integers of shape ({count},), one for each sample, got {found}")
-    return labels.to("cpu", torch.int64, copy=True)
-
-
-def of_groups(q: Tensor, known: Sequence[int], labels: Tensor) -> Tensor:
-    """Each sample's row of q, which has one for each `known` label. A new group's is infinite."""
-    labelled = torch.tensor(known)
-    rows = torch.searchsorted(labelled, labels).clamp_max_(len(known) - 1)
-    q = q[rows.to(q.device)]
-    if len(new := (labelled[rows] != labels).nonzero()):
-        warn_of_infinity(f"group {int(labels[new[0]])} has no calibration samples")
-        q[new[:, 0].to(q.device)] = math.inf
-    return q
-
-
-def warn_of_infinity(reason: str) -> None:
-    warnings.warn(f"the quantile is infinite: {reason}", stacklevel=4)
+        wanted = [*alphas, *(alpha for alpha in spare if alpha not in (*alphas, *self._known))]
+        if wanted:
+            find = partial(self._pooling.quantiles, alphas=wanted, tuning=tuning, warned=len(alphas))
+            regions = [torch.stack(groups, 1) for groups in zip(*map(find, by_group), strict=True)]
+            self._known = self._known | dict(zip(wanted, zip(*regions, strict=True), strict=True))

@@ -10,14 +10,13 @@ from torch import Tensor
 
 from picp_fast._utils.checks import checked_count
 from picp_fast.conformal.engine.store import Columns
-from picp_fast.conformal.evidence import Evidence, Sigma, Solve, Sources
-from picp_fast.conformal.models import dropout_layers, modules_of
+from picp_fast.conformal.evidence import Evidence, Sigma, Solve
 from picp_fast.conformal.scales import FACTORS, UNIT, Blend, Scale, is_physical
 from picp_fast.conformal.search import RATIOS, narrowest_blend, widths_by_ratio
 from picp_fast.conformal.sketch import Sketch
 from picp_fast.conformal.tuning import Tuning
-from picp_fast.conformal.uncertainty import MCDropout, Sampler
-from picp_fast.physics import Physics, storable
+from picp_fast.conformal.uncertainty import Sampler
+from picp_fast.physics import storable
 
 _TERMS = (
     *("constant", "map", "sigma", "residual", "residual * sigma"),
@@ -214,31 +213,3 @@ def as_method(method: str | Method, lam: float | None = None) -> Method:
     if lam is not None:
         raise ValueError("lam goes with method='picp': a method object carries its own options")
     return method
-
-
-def sources_for(method: Method, model: object, physics: Physics | None, correct: bool) -> Sources:
-    """Where the method's evidence comes from. What is missing is reported now, before the model has run."""
-    sigma, solve, needs = (getattr(method, name, None) for name in ("sigma", "solve", "needs"))
-    for name, function in ("physics", physics), ("sigma", sigma), ("solve", solve):
-        if not (function is None or callable(function)):
-            raise TypeError(f"{name} must be a callable of two tensors, got {type(function).__name__}")
-    has_own_sigma = isinstance(model, Sampler) or getattr(model, "quantiles", None) is not None
-    if "sigma" in (needs or ()) and sigma is None and not has_own_sigma:
-        if not isinstance(model, torch.nn.Module) or not dropout_layers(modules_of(model)):
-            raise ValueError(
-                "this method needs σ: a model with dropout, a pf.Ensemble, "
-                "or a method object with sigma=, a callable (x, prediction) -> σ"
-            )
-        sigma = MCDropout(model)
-    if isinstance(sigma, Sampler):
-        sigma = None if sigma is model else sigma.sigma
-    sources = Sources(physics, sigma, solve, getattr(method, "cycles", None))
-
-    if physics is None and ("residual" in (needs or ()) or solve is not None):
-        raise ValueError("the 'picp' methods, lam and solve need physics=, a callable (x, u) -> residual")
-    if (correct or "estimate" in (needs or ())) and not sources.estimates_error:
-        raise ValueError(
-            "the 'multigrid' method and correct=True need an error estimate: a built-in equation as "
-            "physics=, or your own residual with pf.Multigrid(solve=...) or pf.Auto(solve=...)"
-        )
-    return sources

@@ -46,29 +46,19 @@ def sample_statistics(
     interior = None if prescribed is None else ~prescribed.to(y.device)
     if weights is None and side == "both":
         return band_sums(band.lower, band.upper, band.prediction, y, mask, interior)
-    one, covered, width = torch.ones_like(y), band.covers(y), reach(band, side)
-    inside, miss = one if interior is None else one * interior, torch.maximum(band.lower - y, y - band.upper)
-    terms = (
-        one,
-        covered,
-        inside,
-        inside * covered,
-        width,
-        width**2,
-        miss.clamp_min_(0),
-        (band.prediction - y) ** 2,
-        y**2,
-    )
-    weights = one if weights is None else weights
+    counted, covered, width = torch.ones_like(y), band.covers(y), reach(band, side)
+    inside = counted if interior is None else counted * interior
+    miss = torch.maximum(band.lower - y, y - band.upper).clamp_min_(0)
+    counts = counted, covered, inside, inside * covered
+    terms = *counts, width, width**2, miss, (band.prediction - y) ** 2, y**2
+    weights = counted if weights is None else weights
     return torch.cat([grid_sum(widened(filled(term * weights, mask, 0))) for term in terms], 2)
 
 
 def reach(band: Band, side: str) -> Tensor:
     """Its width, or if it is one-sided, how far its bound lies beyond the centre."""
-    lower, upper = (
-        band.center if side == "upper" else band.lower,
-        band.center if side == "lower" else band.upper,
-    )
+    lower = band.center if side == "upper" else band.lower
+    upper = band.center if side == "lower" else band.upper
     return (upper - lower).clamp_min_(0)
 
 
@@ -84,6 +74,7 @@ def metrics_of(
     points, covered, inner, inner_covered, *sums = by_sum
     coverage, width, square, miss, error, size = (total / points for total in (covered, *sums))
     spread = coverage.mean(1).std().item() if len(coverage) > 1 else math.nan
+    groups = [] if labels is None else labels.unique().tolist()
     return Metrics(
         coverage=coverage.mean().item(),
         coverage_error=spread * math.sqrt(1 / len(coverage) + 1 / calibration_samples),
@@ -95,7 +86,5 @@ def metrics_of(
         relative_l2=(error.sum(1) / size.sum(1)).sqrt().mean().item(),
         field_coverage=coverage,
         field_width=width,
-        group_coverage={}
-        if labels is None
-        else {g: coverage[labels == g].mean().item() for g in labels.unique().tolist()},
+        group_coverage={label: coverage[labels == label].mean().item() for label in groups},
     )

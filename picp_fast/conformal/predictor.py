@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from copy import copy
 from functools import partial
 from typing import Any, Self
 
@@ -17,7 +17,7 @@ from picp_fast._utils.inputs import as_tensor, tensors_in
 from picp_fast._utils.watch import reachable
 from picp_fast.conformal import engine, storage
 from picp_fast.conformal.band import Band
-from picp_fast.conformal.binding import Binding, described, observer_of
+from picp_fast.conformal.binding import Binding, described
 from picp_fast.conformal.calibrating import Calibrating
 from picp_fast.conformal.calibration import Calibration, outline_of
 from picp_fast.conformal.diagnostics import Diagnostics, diagnose
@@ -26,16 +26,17 @@ from picp_fast.conformal.evaluation import Test, evaluate
 from picp_fast.conformal.evidence import Evidence
 from picp_fast.conformal.exporting import export_band
 from picp_fast.conformal.guarantees import Guarantee, Pooling, as_guarantee
-from picp_fast.conformal.levels import Levels, labels_of, of_groups, warn_of_infinity
+from picp_fast.conformal.labels import labels_of, of_groups, warn_of_infinity
+from picp_fast.conformal.levels import Levels
 from picp_fast.conformal.methods import Method, as_method
 from picp_fast.conformal.metrics import Metrics
 from picp_fast.conformal.models import Model, device_of
-from picp_fast.conformal.observer import Device, Observer
+from picp_fast.conformal.observer import Device
+from picp_fast.conformal.options import Options
 from picp_fast.physics import Physics
 
-_SIZE_MARGIN = (
-    4  # a mesh with so many times more or fewer points than any calibration sample is not like them
-)
+# A mesh with so many times more or fewer points than any calibration sample is not like them.
+_SIZE_MARGIN = 4
 
 
 class ConformalPredictor:
@@ -64,8 +65,6 @@ class ConformalPredictor:
         groups: `groups(x)` gives an integer for each sample. The guarantee then holds within each group.
     """
 
-    _kind = "ConformalPredictor"
-
     def __init__(
         self,
         model: Model | None,
@@ -80,14 +79,14 @@ class ConformalPredictor:
         side: str = "both",
         groups: Callable[[Any], Tensor] | None = None,
     ) -> None:
-        if not (model is None or callable(model)):
-            raise TypeError(f"model must be a callable x -> prediction, got {type(model).__name__}")
         self.model, self.physics, self.correct = model, physics, bool(correct)
         self.method, self.guarantee = as_method(method, lam), as_guarantee(guarantee)
+        self.quantity, self.side, self.groups = quantity, side, groups
         self._alphas = engine.exact_alphas(alpha)
         self._binding: Binding | None = None
-        self.quantity, self.side, self.groups = quantity, side, groups
-        self._check_options()
+        self._options.observer()
+        if groups is not None and not self._has_one_q:
+            raise ValueError(f"a {self._kind} has no groups: make one predictor for each group")
 
     @property
     def alphas(self) -> tuple[float, ...]:
@@ -134,26 +133,22 @@ class ConformalPredictor:
             checkpoint: a folder from which the same call resumes, if this one is cut short.
             progress: called as `progress(samples so far, all samples or None)`, for this process's share.
         """
-        observer, pooling, mask = self._check_options(), Pooling(self.guarantee), as_tensor(mask)
-        observer.device, observer.learns = device or observer.device, True
-        observer.needs_one_grid = self.quantity is None and (pooling.is_custom or pooling.is_pointwise)
-        with engine.Run(Group(distributed, observer.device), progress, memory_limit, spill_folder) as run:
-            samples, apart = engine.samples_of(x, y, batch_size, mask, prediction, run.group), None
-            names = self._checked_names(x)
-            if hasattr(source := provenance.source_of(x), "check_for_calibration"):
-                source.check_for_calibration(needs_even_grid=hasattr(self.physics, "positions"))
+        self.method, self.guarantee = as_method(self.method), as_guarantee(self.guarantee)  # if set since
+        group, mask = Group(distributed, device or device_of(self.model)), as_tensor(mask)
+        with engine.Run(group, progress, memory_limit, spill_folder) as run:
+            samples, given = engine.samples_of(x, y, batch_size, mask, prediction, group), None
             if tuning is not None:
                 is_shared = mask is not None and (y is None or mask.ndim < y.ndim or len(mask) == 1)
-                apart = engine.samples_of(
-                    tuning, None, batch_size, mask if is_shared else None, None, run.group
-                )
-                self._checked_names(tuning, names)
-            steps = Calibrating(self._parts, self._alphas, observer, run, allow_identical)
-            samples, apart = steps.split(samples, apart, self._kind, checkpoint)
-            steps.tune(apart)
-            scores = steps.score(samples, self._weights)
+                given = engine.samples_of(tuning, None, batch_size, mask if is_shared else None, None, group)
+            names = self._checked_names(tuning, self._checked_names(x))
+            if hasattr(source := provenance.source_of(x), "check_for_calibration"):
+                source.check_for_calibration(needs_even_grid=hasattr(self.physics, "positions"))
+
+            steps = Calibrating(self._options, self._alphas, run, device, allow_identical)
+            samples, apart = steps.split(samples, given, self._kind, checkpoint)
+            steps.tune(apart, may_be_trained_on=given is not None)
             state: dict[str, Any] = {}
-            self._binding = steps.finish(scores, partial(self._find_q, state=state), names)
+            self._binding = steps.finish(steps.score(samples), partial(self._find_q, state=state), names)
             self._restore(state)
         return self
 
@@ -167,10 +162,8 @@ class ConformalPredictor:
         if isinstance(x, Tensor):
             engine.check_prediction(prediction, x.shape[0])
         elif not tensors_in(x):
-            raise TypeError(
-                f"x must be a tensor of shape (samples, ...), or a dict of them, got {type(x).__name__}"
-            )
-        with self._bound.checked(self._parts) as observer:
+            raise TypeError(f"x must be a tensor (samples, ...), or a dict of them, got {type(x).__name__}")
+        with self._bound.checked(self._options) as observer:
             return self._band(observer.evidence(x, prediction), level)
 
     def evaluate(
@@ -221,11 +214,9 @@ class ConformalPredictor:
         for each new sample, is refused.
         """
         level = self._level(alpha)
-        with self._bound.checked(self._parts, "the predictor") as observer:
-            if self._kind != ConformalPredictor._kind or self.groups is not None or self.model is None:
-                raise ValueError(
-                    "only a band with one q for all samples, and with its model, can be exported"
-                )
+        with self._bound.checked(self._options, "the predictor") as observer:
+            if not self._has_one_q or self.groups is not None or self.model is None:
+                raise ValueError("only a band with its model, and one q for all samples, can be exported")
             export_band(observer, self.calibration, self._levels[level], as_tensor(example), path)
 
     def summary(self) -> str:
@@ -234,12 +225,9 @@ class ConformalPredictor:
 
     def save(self, path: PathLike) -> None:
         """Write the calibration, its options and a built-in equation to a safetensors file. Not the model."""
-        probe = self._bound.synthetic_probe(self._parts)
-        storage.write(
-            path,
-            self._kind,
-            storage.Stored(self._alphas, self._options, self.calibration, self._state(), probe),
-        )
+        probe = self._bound.synthetic_probe(self._options)
+        stored = storage.Stored(self._alphas, self._options.stored, self.calibration, self._state(), probe)
+        storage.write(path, self._kind, stored)
 
     @classmethod
     def load(cls, path: PathLike, model: Model | None, **code: Any) -> Self:
@@ -250,8 +238,8 @@ class ConformalPredictor:
         """
         stored = storage.read(path, cls._kind, code)
         predictor = cls(model, alpha=stored.alphas, **stored.options)  # type: ignore[arg-type]
-        predictor._binding = Binding(stored.calibration, described(predictor._parts), stored.probe)
-        with predictor._binding.checked(predictor._parts, str(path)):
+        predictor._binding = Binding(stored.calibration, described(predictor._options), stored.probe)
+        with predictor._binding.checked(predictor._options, str(path)):
             predictor._restore(stored.state)
         return predictor
 
@@ -261,42 +249,11 @@ class ConformalPredictor:
             raise RuntimeError("the predictor is not calibrated: call calibrate(x, y) first")
         return self._binding
 
-    @property
-    def _options(self) -> dict[str, Any]:
-        return {
-            "physics": self.physics,
-            "method": self.method,
-            "guarantee": self.guarantee,
-            "correct": self.correct,
-            "quantity": self.quantity,
-            "side": self.side,
-            "groups": self.groups,
-        }
-
-    def _check_options(self) -> Observer:
-        """What is missing is reported before the model has run. An attribute may have been set since."""
-        self.method, self.guarantee = as_method(self.method), as_guarantee(self.guarantee)
-        if self.side not in ("both", "upper", "lower"):
-            raise ValueError(f"side must be 'both', 'upper' or 'lower', got {self.side!r}")
-        for name, function in ("quantity", self.quantity), ("groups", self.groups):
-            if not (function is None or callable(function)):
-                raise TypeError(f"{name} must be a callable, got {type(function).__name__}")
-        if self.groups is not None:
-            Pooling(self.guarantee).refuse_custom("groups")
-            if self._kind != ConformalPredictor._kind:
-                raise ValueError(f"a {self._kind} has no groups: make one predictor for each group")
-        if self.quantity is not None and getattr(self.method, "between_quantiles", False):
-            raise ValueError(
-                "a solution's quantiles are not those of a quantity: choose another method than 'cqr'"
-            )
-        return observer_of({"model": self.model} | self._options)
-
     def _test(self, data: engine.Data, device: Device, alphas: Sequence[Rational], groups: Any) -> Test:
         self._checked_names(data, self.calibration.channel_names)
-        with self._bound.checked(self._parts) as observer:
-            observer = replace(
-                observer, device=device or observer.device, prescribed=self.calibration.prescribed
-            )
+        with self._bound.checked(self._options) as shared:
+            observer = copy(shared)
+        observer.device = device or observer.device
         return Test(observer, self.calibration, self._band, alphas, groups)
 
     def _checked_names(self, data: engine.Data, *known: provenance.ChannelNames | None) -> Any:
@@ -308,11 +265,12 @@ class ConformalPredictor:
 
     # What the predictors for samples that are not exchangeable replace.
 
-    _weights: Callable[[Any, Sequence[int]], Tensor] | None = None
+    _kind, _has_one_q = "ConformalPredictor", True
 
     @property
-    def _parts(self) -> dict[str, Any]:
-        return {"model": self.model} | self._options
+    def _options(self) -> Options:
+        methods = self.method, self.guarantee, self.correct
+        return Options(self.model, self.physics, *methods, self.quantity, self.side, self.groups)
 
     def _find_q(
         self, pooling: Pooling, scores: engine.Scores, tuning: Tensor | None, state: dict[str, Any]
@@ -325,10 +283,10 @@ class ConformalPredictor:
     def _band(self, evidence: Evidence, alpha: Rational) -> Band:
         calibration, q = self.calibration, self._threshold(evidence, alpha)
         if calibration.points is not None:
-            (fewest, most), points = calibration.points, evidence.field.prediction.shape[2:].numel()
-            if not fewest / _SIZE_MARGIN < points < most * _SIZE_MARGIN:
+            (fewest, most), size = calibration.points, evidence.field.prediction.shape[2:].numel()
+            if not fewest / _SIZE_MARGIN < size < most * _SIZE_MARGIN:
                 warn_of_infinity(
-                    f"these samples have {points} points, and the calibration's {fewest} to {most}"
+                    f"these samples have {size} points, and the calibration's {fewest} to {most}"
                 )
                 q = torch.full_like(q, math.inf)
         return outline_of(evidence, calibration.scale, calibration.between_quantiles).band(q)
@@ -337,9 +295,7 @@ class ConformalPredictor:
         """q, as (samples or 1, channels) or (samples or 1, channels, *grid)."""
         q = self._levels[alpha]
         if self.groups is not None:
-            q = of_groups(
-                q, self.calibration.groups, labels_of(self.groups, evidence.x, len(evidence.indices))
-            )
+            q = of_groups(q, self.calibration.groups, labels_of(self.groups, evidence.x, evidence.indices))
         if alpha not in self._alphas and q.isposinf().any():
             warn_of_infinity(f"there are too few calibration samples for alpha={float(alpha):g}")
         return q

@@ -13,113 +13,112 @@ from picp_fast._utils.inputs import mapped
 from picp_fast._utils.seeding import seeded
 from picp_fast.conformal.engine.arithmetic import flat, grid_mean
 from picp_fast.conformal.engine.batch import Inputs
+from picp_fast.conformal.waves import range_of, waves_in
 
-Behaviours = Mapping[str, Callable[[Inputs, Tensor], Tensor]]
-"""For each name, such as "model", a function of an input x and a solution u."""
+Behaviour = Callable[[Inputs, Tensor], Tensor]  # a function of an input x and a solution u
+Behaviours = Mapping[str, Behaviour]  # by name, such as "model"
+Sample = tuple[Inputs, Tensor]  # x and u, as a batch of one
 
-_VALUES = 256  # of each channel of a result, that are compared
-_MOST_CHANNELS = 64  # beyond which an input's second axis may well be its points
+_VALUES, _STRIDE = 256, 7919  # of each channel of a result, that are compared; a prime
 _REPEATS, _MARGIN = 12, 10
 _JITTER, _JITTER_BETWEEN_DEVICES = 1e-5, 1e-3  # a GPU may multiply with ten bits
+_ROUNDING = torch.finfo(torch.float32).eps
 
 
 @dataclass(frozen=True)
 class Probe:
     """One sample, and what each behaviour gave for it."""
 
-    x: Inputs
-    u: Tensor
+    sample: Sample
     results: Mapping[str, Tensor]
     arithmetic: str  # the kind of device, and the precision, that gave them
-    ranges: tuple[Any, Any] | None = None  # that x and u were made from, unless they are a user's sample
+    ranges: Any = None  # that the sample was made from, unless it is a user's
 
     @staticmethod
-    def of(x: Inputs, u: Tensor, behaviours: Behaviours, known: Mapping[str, Tensor]) -> "Probe":
-        """On a batch of one sample, for which some results are `known` already."""
-        results = {name: _thinned(values) for name, values in known.items()}
-        results |= _results({name: run for name, run in behaviours.items() if name not in known}, x, u)
-        return Probe(x, u, results, _arithmetic(u.device))
+    def of(sample: Sample, known: Mapping[str, Tensor]) -> "Probe":
+        """With the results that are `known` already."""
+        results = {name: _thinned(result) for name, result in known.items()}
+        return Probe(sample, results, _arithmetic(sample[1].device))
 
     @staticmethod
-    def stored(ranges: tuple[Any, Any], results: Mapping[str, Tensor], arithmetic: str) -> "Probe":
-        return Probe(_from_ranges(ranges[0], 0), _from_ranges(ranges[1], 1), results, arithmetic, ranges)
+    def stored(ranges: Any, results: Mapping[str, Tensor], arithmetic: str) -> "Probe":
+        return Probe(waves_in(ranges), results, arithmetic, ranges)
+
+    def to(self, device: torch.device | str | None) -> "Probe":
+        return replace(self, sample=mapped(self.sample, lambda values: values.to(device)))
+
+    def completed(self, behaviours: Behaviours) -> "Probe":
+        """With the results of all behaviours that can run on its sample."""
+        new = {
+            name: _result(run, self.sample) for name, run in behaviours.items() if name not in self.results
+        }
+        return replace(self, results={**self.results} | {name: r for name, r in new.items() if r is not None})
 
     def synthetic(self, behaviours: Behaviours, device: torch.device | None) -> "Probe":
-        """A probe that a file may hold: smooth waves, with about the range of each channel of the sample."""
+        """A probe that a file may hold. A result is the median of three runs, in case the code samples."""
         if self.ranges is not None:
             return self
-        probe, device = (
-            Probe.stored((mapped(self.x, _range), _range(self.u)), {}, ""),
-            device or self.u.device,
-        )
-        runs = [_results(behaviours, *_moved((probe.x, probe.u), device), seed=seed) for seed in range(3)]
-        names = [name for name in behaviours if all(name in run for run in runs)]
-        results = {name: torch.stack([run[name] for run in runs]).median(0).values for name in names}
-        return replace(probe, results=results, arithmetic=_arithmetic(device))
+        device = device or self.sample[1].device
+        probe, results = Probe.stored(mapped(self.sample, range_of), {}, _arithmetic(device)).to(device), {}
+        for name, run in behaviours.items():
+            if runs := [
+                result for seed in range(3) if (result := _result(run, probe.sample, seed)) is not None
+            ]:
+                results[name] = torch.stack(runs).median(0).values
+        return replace(probe, results=results)
 
     def difference(self, behaviours: Behaviours, device: torch.device | None) -> str | None:
-        """The name of the first behaviour that gives another result, if any does.
-
-        A result may differ by much more than rounding if the code is chaotic, or draws random numbers. So
-        a difference counts only if it is far beyond those among runs on slightly changed inputs.
-        """
-        x, u = _moved((self.x, self.u), device)
-        jitter = _JITTER if _arithmetic(u.device) == self.arithmetic else _JITTER_BETWEEN_DEVICES
+        """The name of the first behaviour that gives another result, if any does."""
+        sample = self.to(device).sample
+        jitter = _JITTER if _arithmetic(sample[1].device) == self.arithmetic else _JITTER_BETWEEN_DEVICES
         for name, expected in self.results.items():
-            if (
-                name not in behaviours
-                or (first := _results({name: behaviours[name]}, x, u).get(name)) is None
-            ):
-                continue  # code that cannot run here will say so when it is used
-            if first.shape != expected.shape:
+            if name in behaviours and not _agrees(behaviours[name], sample, expected, jitter):
                 return name
-            variation = (expected - expected.mean(1, keepdim=True)).norm(dim=1)
-            allowed = jitter * variation + torch.finfo(torch.float32).eps * expected.norm(dim=1)
-            distance = (first - expected).norm(dim=1)
-            for repeat in range(1, _REPEATS + 2):
-                if (distance <= _MARGIN * allowed).all():
-                    break
-                if repeat > _REPEATS:
-                    return name
-                near_x, near_u = mapped((x, u), partial(_jittered, jitter=jitter * math.sin(repeat)))
-                again = _results({name: behaviours[name]}, near_x, near_u, repeat).get(name, first)
-                allowed = torch.maximum(allowed, (again - first).norm(dim=1))
         return None
 
 
-def _results(behaviours: Behaviours, x: Inputs, u: Tensor, seed: int = 0) -> dict[str, Tensor]:
-    """Of the behaviours that can run on this input. The user's random numbers are left alone."""
-    results = {}
-    for name, run in behaviours.items():
-        try:
-            with seeded(seed, device=u.device):
-                results[name] = _thinned(run(*mapped((x, u), torch.clone)))
-        except Exception:  # such as a model that looks its input up in a table
-            continue
-    return results
+def _agrees(run: Behaviour, sample: Sample, expected: Tensor, jitter: float) -> bool:
+    """A result may differ by much more than rounding if the code is chaotic, or draws random numbers.
+
+    So a difference counts only if it is far beyond those among runs on slightly changed inputs.
+    """
+    if (first := _result(run, sample)) is None:
+        return True  # code that cannot run here will say so when it is used
+    if first.shape != expected.shape:
+        return False
+    variation = (expected - expected.mean(1, keepdim=True)).norm(dim=1)
+    allowed, distance = jitter * variation + _ROUNDING * expected.norm(dim=1), (first - expected).norm(dim=1)
+    for repeat in range(1, _REPEATS + 1):
+        if (distance <= _MARGIN * allowed).all():
+            break
+        nearby = mapped(sample, partial(_jittered, jitter=jitter * math.sin(repeat)))
+        if (again := _result(run, nearby, repeat)) is not None:
+            allowed = torch.maximum(allowed, (again - first).norm(dim=1))
+    return bool((distance <= _MARGIN * allowed).all())
 
 
-def _moved(pair: tuple[Inputs, Tensor], device: torch.device | None) -> tuple[Inputs, Tensor]:
-    return mapped(pair, lambda values: values.to(device))
+def _result(run: Behaviour, sample: Sample, seed: int = 0) -> Tensor | None:
+    """None if it cannot run on this input, as a model that looks its input up in a table cannot."""
+    try:
+        with seeded(seed, device=sample[1].device):  # which leaves the user's random numbers alone
+            return _thinned(run(*mapped(sample, torch.clone)))
+    except Exception:
+        return None
 
 
 def _thinned(result: Tensor) -> Tensor:
     """(channels, values) of the first sample."""
     rows = flat(result)[0]
-    places = torch.arange(count := min(_VALUES, rows.shape[1])) * 7919 % rows.shape[1]
-    return (
-        rows[:, places.to(rows.device) if count < rows.shape[1] else slice(None)]
-        .cpu()
-        .double()
-        .nan_to_num(0, 0, 0)
-    )
+    if rows.shape[1] > _VALUES:
+        rows = rows[:, torch.arange(_VALUES, device=rows.device) * _STRIDE % rows.shape[1]]
+    return rows.cpu().double().nan_to_num(0, 0, 0)
 
 
 def _arithmetic(device: torch.device) -> str:
     kind = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     is_cast = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    tf32 = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return kind + ", autocast" * is_cast + ", tf32" * tf32
+    is_tf32 = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return kind + ", autocast" * is_cast + ", tf32" * is_tf32
 
 
 def _jittered(values: Tensor, jitter: float) -> Tensor:
@@ -127,61 +126,4 @@ def _jittered(values: Tensor, jitter: float) -> Tensor:
     if not values.is_floating_point() or values.ndim < 2:
         return values
     stretched = values + jitter * (values - grid_mean(values) if values.ndim > 2 else values)
-    return stretched * (1 + math.copysign(2 * torch.finfo(torch.float32).eps, jitter))
-
-
-def _range(sample: Tensor) -> dict[str, Any]:
-    """Shape, type, and each channel's middle and reach. They are rounded, so that they tell little of it."""
-    rows = (
-        sample.cpu()
-        .double()
-        .reshape(
-            sample.shape[1]
-            if sample.ndim > 1 and len(sample) == 1 and sample.shape[1] <= _MOST_CHANNELS
-            else 1,
-            -1,
-        )
-    )
-    low, high = rows.nan_to_num(math.inf).amin(1), rows.nan_to_num(-math.inf).amax(1)
-    middle, reach = (
-        ((low + high) / 2).nan_to_num(0, 0, 0),
-        ((high - low) / 2).nan_to_num(0, 0, 0).clamp_min(0),
-    )
-    step = torch.where(reach > 0, reach / 8, middle.abs()).clamp_min(1e-30).log2().floor().exp2()
-    middle, reach = (middle / step).round() * step, ((reach / step).floor() - 1).clamp_min(0) * step
-    return {
-        "waves": (sample.shape, str(sample.dtype).removeprefix("torch."), middle.tolist(), reach.tolist())
-    }
-
-
-def _from_ranges(ranges: Any, phase: int) -> Inputs:
-    match ranges:
-        case {"waves": arguments}:
-            return _waves(phase, *arguments)
-        case Mapping():
-            return {
-                name: _from_ranges(part, phase + place) for place, (name, part) in enumerate(ranges.items())
-            }
-        case tuple() | list():
-            return tuple(_from_ranges(part, phase + place) for place, part in enumerate(ranges))
-    return ranges
-
-
-def _waves(phase: int, shape: list[int], dtype: str, middle: list[float], reach: list[float]) -> Tensor:
-    middles, reaches = (
-        torch.tensor(v, dtype=torch.float64).view(-1, *[1] * (len(shape) - 2)) for v in (middle, reach)
-    )
-    waves = torch.zeros((), dtype=torch.float64)
-    for axis, size in enumerate(shape[2:]):
-        angle = (
-            torch.arange(size, dtype=torch.float64).view(-1, *[1] * (len(shape) - 3 - axis))
-            * 2
-            * math.pi
-            / size
-        )
-        offset = torch.arange(len(middle), dtype=torch.float64).view_as(middles) + 1.7 * axis + 2.3 * phase
-        waves = waves + (2 * (angle + offset).sin() + ((axis + 2) * angle - offset).cos()) / (
-            3 * (len(shape) - 2)
-        )
-    values, kind = (middles + reaches * waves).expand(shape), getattr(torch, dtype)
-    return (values if kind.is_floating_point else values.round()).to(kind).contiguous()
+    return stretched * (1 + math.copysign(2 * _ROUNDING, jitter))

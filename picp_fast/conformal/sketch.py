@@ -28,10 +28,8 @@ class Points:
     """Chooses `size` points of each sample, spread by weight over its mask, but no prescribed ones."""
 
     def __init__(self, tuning: Tuning) -> None:
-        region, gamma = (
-            Pooling(tuning.guarantee, tuning.prescribed).regions[0],
-            getattr(tuning.guarantee, "gamma", 0),
-        )
+        region = Pooling(tuning.guarantee, tuning.prescribed).regions[0]
+        gamma = getattr(tuning.guarantee, "gamma", 0)
         self.interior, self._varies = None if region is None else region.flatten(), None in tuning.shape
         self.available = _ANY_SIZE if self._varies else math.prod(tuning.shape[1:])
         self.available = self.available if region is None else int(region.count_nonzero())
@@ -76,11 +74,9 @@ class Sketch:
     """
 
     def __init__(self, tuning: Tuning, factors: Callable[[Evidence], Columns], maps: bool = False) -> None:
-        self._tuning, self._maps, self._sums = (
-            tuning,
-            maps and len(tuning.shape) > 1 and None not in tuning.shape,
-            torch.zeros((), dtype=torch.int64),
-        )
+        self._tuning = tuning
+        self._maps = maps and len(tuning.shape) > 1 and None not in tuning.shape
+        self._sums = torch.zeros((), dtype=torch.int64)
         self.columns = tuning.gather(lambda evidence: self._columns(evidence, factors(evidence)))
         self.error_map, self.size = self._finish_map() if self._maps else None, self._points.size
         if (most := int(self.columns["counts"].max())) < self.size == self._points.available:
@@ -89,10 +85,8 @@ class Sketch:
 
     def trials(self, terms: Sequence[str], samples: Tensor | slice = slice(None)) -> Iterator[Trial]:
         """For each channel. A term is a product of factors, such as "residual * sigma"."""
-        errors, factors = (
-            self.columns["error"],
-            self.columns | {"constant": self.columns["error"].new_ones(())},
-        )
+        errors = self.columns["error"]
+        factors = self.columns | {"constant": self.columns["error"].new_ones(())}
         products = [reduce(torch.mul, map(factors.__getitem__, term.split(" * "))) for term in terms]
         for error, *parts in zip(
             *(t.expand_as(errors)[samples].unbind(1) for t in (errors, *products)), strict=True

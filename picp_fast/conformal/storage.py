@@ -13,8 +13,8 @@ from picp_fast.conformal.calibration import Calibration
 from picp_fast.conformal.engine.ranks import Rational
 from picp_fast.conformal.guarantees import as_guarantee
 from picp_fast.conformal.methods import as_method
-from picp_fast.conformal.observer import Shape
 from picp_fast.conformal.probe import Probe
+from picp_fast.conformal.shapes import Shape
 from picp_fast.physics import STORABLE, arguments
 
 FORMAT = Format("picp_fast calibration", version=3)
@@ -71,7 +71,7 @@ def read(path: PathLike, kind: str, code: Mapping[str, Any]) -> Stored:
             calibration = replace(calibration, scale=options["method"].fit(None))
         probe = header.get("probe") and Probe.stored(*_build(header["probe"], tensors))
         return Stored(tuple(map(Rational, header["alphas"])), options, calibration, state, probe)
-    except (KeyError, TypeError, AttributeError, _CodeError) as error:
+    except (KeyError, TypeError, AttributeError, RuntimeError, _CodeError) as error:
         raise ValueError(
             f"{path} has a damaged header, or names a storable class that is not yet defined ({error!r})"
         ) from error

@@ -18,7 +18,8 @@ from picp_fast.conformal.engine.store import Columns
 from picp_fast.conformal.evidence import Evidence
 from picp_fast.conformal.guarantees import Guarantee
 from picp_fast.conformal.leakage import hashes_of
-from picp_fast.conformal.observer import OUTPUTS, Observer, Shape
+from picp_fast.conformal.observer import OUTPUTS, Observer
+from picp_fast.conformal.shapes import Shape
 
 T = TypeVar("T")
 
@@ -46,7 +47,7 @@ class Tuning:
         self._store, batches = run.fill("tuning", samples, lambda batch: observer.observe(batch, _outputs))
         for batch in batches:
             check(batch)
-            observer.check_shape(batch.y.shape[1:], batch.indices)  # a checkpoint may have spared the model
+            observer.shapes.check(batch.y.shape[1:], batch.indices)  # a checkpoint may have spared the model
             self._hashes.append(hashes_of(batch))
         self._device = observer.agree(self.group)
         refuse_no_samples(len(self))

@@ -8,15 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from picp_fast._utils.checks import refuse_samples
-from picp_fast._utils.inputs import as_tensor
 from picp_fast.conformal.engine.quantile import Pool, quantile
 from picp_fast.conformal.engine.ranks import Rational
 from picp_fast.conformal.engine.scores import Scores
 from picp_fast.conformal.evidence import Evidence
 from picp_fast.conformal.guarantees import Pooling
-from picp_fast.conformal.levels import warn_of_infinity
+from picp_fast.conformal.labels import ratios_of, warn_of_infinity
 from picp_fast.conformal.models import Model
+from picp_fast.conformal.options import Options
 from picp_fast.conformal.predictor import ConformalPredictor
 from picp_fast.ops.histogram import keys_of
 
@@ -37,10 +36,8 @@ class _Tail(NamedTuple):
         found = [(torch.empty(0, dtype=torch.int64), floors[:0].cpu(), pool.weights[:0])]
         total, first = pool.weights.new_zeros(len(floors)), 0
         for block in pool.read(slice(0, len(floors))):
-            weights, sizes = (
-                pool.weights[first : (first := first + len(block))],
-                (block == block).sum(2).cpu(),
-            )
+            weights = pool.weights[first : (first := first + len(block))]
+            sizes = (block == block).sum(2).cpu()
             samples, rows, points = (block > floors[:, None]).nonzero(as_tuple=True)
             shares = (weights[:, None] / sizes)[samples.cpu(), rows.cpu()]
             found.append((rows.cpu(), block[samples, rows, points].cpu(), shares))
@@ -72,35 +69,22 @@ class WeightedPredictor(ConformalPredictor):
     scores, about α of all, are kept.
     """
 
-    _kind = "WeightedPredictor"
+    _kind, _has_one_q = "WeightedPredictor", False
     _tails: Sequence[_Tail]  # for each region
     _total: float  # of the calibration samples' ratios
 
     def __init__(
         self, model: Model | None, *arguments: Any, ratio: Callable[[Tensor], Tensor], **options: Any
     ) -> None:
+        self.ratio = ratio
         super().__init__(model, *arguments, **options)
         if not callable(ratio):
             raise TypeError(f"ratio must be a callable x -> (samples,), got {type(ratio).__name__}")
         Pooling(self.guarantee).refuse_custom("weights")
-        self.ratio = ratio
 
     @property
-    def _parts(self) -> dict[str, Any]:
-        return super()._parts | {"ratio": self.ratio}
-
-    def _weights(self, x: Any, indices: Sequence[int]) -> Tensor:
-        with torch.no_grad():
-            ratios = as_tensor(self.ratio(x))
-        if not isinstance(ratios, Tensor) or ratios.shape != (len(indices),):
-            found = tuple(ratios.shape) if isinstance(ratios, Tensor) else type(ratios).__name__
-            raise ValueError(
-                f"ratio must return a tensor of shape ({len(indices)},), one number a sample, got {found}"
-            )
-        ratios = ratios.detach().cpu().to(torch.float64, copy=True)
-        problem = "has a ratio that is negative, infinite or NaN"
-        refuse_samples(~(ratios.isfinite() & (ratios >= 0)), indices, problem)
-        return ratios
+    def _options(self) -> Options:
+        return super()._options._replace(ratio=self.ratio)
 
     def _find_q(
         self, pooling: Pooling, scores: Scores, tuning: Tensor | None, state: dict[str, Any]
@@ -122,7 +106,7 @@ class WeightedPredictor(ConformalPredictor):
             raise ValueError(
                 f"alpha={float(alpha):g} was not calibrated: expected at most {max(self.alphas):g}"
             )
-        ratios, channels = self._weights(evidence.x, evidence.indices), evidence.prediction.shape[1]
+        ratios, channels = ratios_of(self.ratio, evidence.x, evidence.indices), evidence.prediction.shape[1]
         level = float(self._pooling.levels([alpha], channels)[0])
         if (ratios * (1 - level) * _ROUNDING > level * self._total).any():
             warn_of_infinity(

@@ -52,6 +52,11 @@ class Batch(NamedTuple):
         return np.array(indices, np.int64) + self.offset
 
     @property
+    def has_gaps(self) -> bool:
+        """Whether some points may not count."""
+        return self.mask is not None or (self.point_weights is not None and not self.point_weights.all())
+
+    @property
     def sample_size(self) -> int:
         return max(1, *(values.shape[1:].numel() for values in (self.y, *self.inputs)))
 

@@ -26,11 +26,9 @@ class Run(ExitStack):
         spill_folder: PathLike | None = None,
     ) -> None:
         super().__init__()
-        self.group, self._progress, self._space = (
-            self.enter_context(group),
-            progress,
-            (memory_limit, spill_folder),
-        )
+        self.group = self.enter_context(group)
+        self._progress = progress
+        self._space = (memory_limit, spill_folder)
         self._checkpoint: Checkpoint | None = None
         self._total: int | None = None
         self._done = 0

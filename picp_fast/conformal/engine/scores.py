@@ -53,10 +53,8 @@ class Scores:
         self._ids.append(ids)
         self._weights.append(np.ones(len(ids)) if weights is None else weights.numpy())
         self._labels += [] if labels is None else [labels.numpy()]
-        self._has_gaps, self._has_weights = (
-            self._has_gaps or has_gaps,
-            self._has_weights or weights is not None,
-        )
+        self._has_gaps |= has_gaps
+        self._has_weights |= weights is not None
         self._counted = None
 
     @property
@@ -80,24 +78,16 @@ class Scores:
     def pools(self, names: Sequence[str], label: int | None = None) -> list[Pool]:
         """Those columns, of all samples or of one group's."""
         store, group, counts = self.store, self.group, self._first()[0]
+        if any(name not in segment.layout for segment in store.segments for name in names):
+            raise ValueError("the physics names prescribed points for some samples: expected all or none")
         if label is not None and self._labels:
             counts = counts & (np.concatenate(self._labels) == label)
-        ends = (
-            [0, len(counts)]
-            if counts.all()
-            else np.flatnonzero(np.diff(counts, prepend=False, append=False)).tolist()
-        )
-        runs = [*map(range, ends[::2], ends[1::2])]
-        if any(name not in segment.layout for segment in store.segments for name in names):
-            raise ValueError(
-                "the physics names prescribed points for some samples only: expected all or none"
-            )
-        kinds = {name: {segment.layout[name] for segment in store.segments} for name in names}
+        runs, kinds = _runs(counts), {name: {s.layout[name] for s in store.segments} for name in names}
         own = sum(map(len, runs)), self._has_gaps, self._has_weights, store.block_bytes, kinds
         samples, gaps, weighted, rooms, kinds_by_rank = zip(*group.gather(own), strict=True)
-        weights = (
-            torch.from_numpy(np.concatenate([np.ones(0), *self._weights])[counts]) if any(weighted) else None
-        )
+        weights = None
+        if any(weighted):
+            weights = torch.from_numpy(np.concatenate([np.ones(0), *self._weights])[counts])
 
         pools = []
         for name in names:
@@ -138,6 +128,14 @@ class Scores:
             for block in self.store.read(name, run, rows, room):
                 self.group.poll()
                 yield block.to(like)
+
+
+def _runs(flags: np.ndarray) -> list[range]:
+    """The stretches in which they are true."""
+    if flags.all():
+        return [range(len(flags))]
+    ends = np.flatnonzero(np.diff(flags, prepend=False, append=False)).tolist()
+    return [*map(range, ends[::2], ends[1::2])]
 
 
 def one_grid(shapes: set[tuple[int, ...]], what: str = "this guarantee") -> tuple[int, ...]:

@@ -113,10 +113,8 @@ class Store:
             (dtype, shape), place, pitch = segment.layout[name], segment.places[name], segment.pitch
             if part is not None:
                 size = shape[-1] * dtype.itemsize
-                place, shape = (
-                    place[part.start * size : part.stop * size],
-                    (part.stop - part.start, shape[-1]),
-                )
+                place = place[part.start * size : part.stop * size]
+                shape = (part.stop - part.start, shape[-1])
             skips = self.file is None or pitch - len(place) > _WORTH_SKIPPING
             count = max((most or self.block_bytes) // max(len(place) if skips else pitch, 1), 1)
             count = min(count, rows.stop - start, segment.first + segment.rows - start)
