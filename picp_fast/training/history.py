@@ -8,7 +8,7 @@ class History:
     """What `pf.train` measured in each epoch, those before a resumption included: `surrogate.history`.
 
     Attributes:
-        losses: the mean loss of the training samples, without the residual's share.
+        losses: the mean loss of the training samples. The residual is no part of it.
         validation_losses: the same for the validation samples. Empty if there are none.
     """
 

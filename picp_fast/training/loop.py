@@ -70,8 +70,8 @@ def train(
         patience: stop after this many epochs without a lower validation loss.
         loss: `loss(prediction, y)`, in physical units, gives one number, or one for each sample. The default
             is the relative L2 error.
-        physics: `physics(x, u)` gives the residual of an equation, whose size is added to the loss.
-        physics_weight: multiplies that term, which is already scaled to suit the loss in any units.
+        physics: `physics(x, u)` gives the residual of an equation, which training then lowers too.
+        physics_weight: how hard the residual pulls on a prediction, relative to the loss. It has no units.
         mask: true where a point counts, shaped as y or as its grid. Elsewhere x and y may be NaN.
         quantiles: three, such as (0.05, 0.5, 0.95), to train for CQR. The default loss is then the pinball
             loss.

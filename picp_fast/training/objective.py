@@ -1,7 +1,8 @@
 """What training minimises: a loss against the data, and perhaps the residual of an equation.
 
-A residual has units of its own, and grows as the grid is refined. So it is measured against a reference
-error, a smooth wave added to the truth: a residual as large as its residual costs half of its loss.
+A residual has units of its own, and its gradient grows as the grid is refined or the equation gets stiffer.
+So only the direction of that gradient is kept, and it gets the length of the loss's. To weigh the residual's
+channels against each other, each is divided by its size for a reference error: a wave added to the truth.
 """
 
 import math
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from picp_fast._utils.group import ALONE
 from picp_fast.physics import Physics
@@ -21,7 +23,6 @@ from picp_fast.training.transforms import Chain, FillMissing, Normalize
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 REFERENCE_SIZE = 0.05  # in standard deviations of each channel
-REFERENCE_COST = 0.5  # more lowers the residual further, but raises the error of steady problems
 REFERENCE_WAVES = 4  # along each axis: about the scale of a trained model's errors
 _ROUNDING = 1e-4
 
@@ -75,11 +76,18 @@ class Objective:
         return value.reshape(len(truth), -1).mean(1) if value.ndim else value.expand(len(truth))
 
     def penalties(self, prediction: Tensor, batch: Batch) -> Tensor:
-        """Each sample's residual, in the units of its loss."""
+        """For each sample, a term whose gradient lowers the residual, and is as long as that of the loss."""
+        u = prediction.detach().requires_grad_()
+        of_loss, of_residual = (
+            torch.autograd.grad(term(u, batch).sum(), u)[0].flatten(1) for term in (self.errors, self._size)
+        )
+        direction = functional.normalize(of_residual, eps=torch.finfo(u.dtype).tiny)
+        return norms(of_loss) * (direction * prediction.flatten(1)).sum(1)
+
+    def _size(self, prediction: Tensor, batch: Batch) -> Tensor:
+        """The norm of each sample's residual, with each channel relative to that of the reference error."""
         with torch.no_grad():
-            u = self._reference(batch.y)
-            worse, exact = (self.errors(self._repeated(field), batch) for field in (u, batch.y))
-            reference, counts = self._reference_residual(batch, u)
+            reference, counts = self._reference_residual(batch, self._reference(batch.y))
             reference = reference.where(counts, 0)
             largest = reference.abs().amax(2, keepdim=True)  # squares would overflow in some units
             sizes = largest * torch.linalg.vector_norm(reference / largest, dim=2, keepdim=True)
@@ -87,8 +95,7 @@ class Objective:
         median = prediction.chunk(self.copies, 1)[self.copies // 2]
         residual = self._residual(batch.x if batch.is_complete else _filled(batch.x), median)
         _refuse_if_detached(residual, prediction, "physics")
-        cost = REFERENCE_COST * (worse - exact).abs()
-        return cost * norms(residual.where(counts, 0) / sizes) / math.sqrt(sizes.shape[1])
+        return norms(residual.where(counts, 0) / sizes)
 
     def _reference_residual(self, batch: Batch, u: Tensor) -> tuple[Tensor, Tensor]:
         """And where it counts: where it stays the same if the missing values are guessed differently."""
