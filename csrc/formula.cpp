@@ -3,6 +3,8 @@
 namespace picp::formula {
 namespace {
 
+constexpr Index write_ahead = 512;  // floats
+
 // An integer, since the address may lie outside of any array.
 PICP_INLINE void prefetch(std::uintptr_t start, Index place) {
   __builtin_prefetch(reinterpret_cast<const void*>(start + sizeof(float) * place), 0, 2);
@@ -46,7 +48,7 @@ void evaluate(const Program& program, const std::vector<Source>& inputs, const s
           interpreter.run(tile, [&](int i) {
             return [to = results + i * points, ahead = ahead(i)](Floats value, Index, Index there, int count)
                        PICP_INLINE_LAMBDA {
-                         prefetch(ahead, there);
+                         prefetch(ahead, there), prefetch(std::uintptr_t(to), there + write_ahead);
                          store(to + there, value, count);
                        };
           });
@@ -57,7 +59,7 @@ void evaluate(const Program& program, const std::vector<Source>& inputs, const s
           float* const carried = interpreter.buffer(program.buffers + i);  // the share of the step's start
           return [=, to = results + i * points, ahead = ahead(i)](Floats rate, Index here, Index there, int count)
                      PICP_INLINE_LAMBDA {
-                       prefetch(ahead, there);
+                       prefetch(ahead, there), prefetch(std::uintptr_t(to), there + write_ahead);
                        const Floats change = frequency * load(state + here);
                        if (snapshot >= 0) store(to + there, load(carried + here) + (0.5f * rate - change), count);
                        store(carried + here, 0.5f * rate + change);
