@@ -28,6 +28,7 @@ _LEAST_GAIN = 0.005  # of the mean miss
 # A source may cost as much as the model does. It must explain this share of the error, which is more if the
 # estimate only shapes the band, and does not correct it.
 _SOURCE_PRICE = {True: 0.025, False: 0.1}
+_FILTER_PRICE = 0.2  # of a source's
 
 _Input: TypeAlias = tuple[str, int]
 
@@ -147,10 +148,11 @@ def _fitted(columns: Columns, rows: _Rows, price: float) -> Filter | None:
 
     def choice(option: int) -> tuple[float, list[_Channel]]:
         """The filter has to beat the raw estimate, and clearly to owe its gain to the physics."""
-        chosen = [
-            own[option] if _gains(own[option], raw, 0) and _gains(own[option], own[0], 2) else raw
-            for own, raw in zip(fits, unfiltered, strict=True)
-        ]
+        chosen = []
+        for own, raw, error in zip(fits, unfiltered, errors, strict=True):
+            gain = (raw.misses - own[option].misses).nanmean()
+            is_kept = gain > _FILTER_PRICE * price * error and _clearly_beats(own[option], own[0])
+            chosen.append(own[option] if is_kept else raw)
         shares = torch.stack([channel.misses.nanmean() for channel in chosen]) / errors
         sources = {name for channel in chosen for name, _ in channel.inputs}.intersection(physical)
         return float(shares.nan_to_num(1).mean()) + price * len(sources), chosen
@@ -209,13 +211,11 @@ def _means(misses: Tensor, counted: Tensor) -> Tensor:
     return misses.abs().where(counted, 0.0).sum(-1) / counted.sum(-1).clamp_min(1)
 
 
-def _gains(channel: _Channel, other: _Channel, standard_errors: int) -> bool:
-    """Whether it misses less, by so many `standard_errors`, on the samples that it could be judged on."""
+def _clearly_beats(channel: _Channel, other: _Channel) -> bool:
+    """Whether it misses less by two standard errors, on the samples that it could be judged on."""
     gains = (1 - _LEAST_GAIN) * other.misses - channel.misses
     gains = gains[~gains.isnan()]
-    return len(gains) >= _FEWEST_SAMPLES and bool(
-        gains.mean() > standard_errors * gains.std() / math.sqrt(len(gains))
-    )
+    return len(gains) >= _FEWEST_SAMPLES and bool(gains.mean() > 2 * gains.std() / math.sqrt(len(gains)))
 
 
 def _joined(channels: Sequence[_Channel], rows: _Rows) -> Filter:

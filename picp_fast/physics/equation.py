@@ -44,6 +44,7 @@ from picp_fast.physics.nonlinear import failures, newton
 from picp_fast.physics.nonlinear.marching import Policy
 from picp_fast.physics.protocol import storable
 from picp_fast.physics.solvers import as_tensor
+from picp_fast.physics.solvers.boundaries import refuse_legacy_onnx
 from picp_fast.physics.steady import data_norm
 
 Function: TypeAlias = Callable[[Tensor, Tensor], Tensor]
@@ -147,6 +148,7 @@ class Equation:
             else:
                 residual = equation.residual(u, self._initial(x, u, len(boundaries.names)), self.time_step)
         for variable, face in boundaries.pins:
+            refuse_legacy_onnx()
             rate = 1 / self.time_step if self.time_step else 2 / boundaries.lines[face // 2].spacing ** 2
             miss = boundaries.value(variable, face, x, u[:, :1]) - boundaries.layer(u, variable, face)
             boundaries.layer(residual, variable, face).copy_(rate * miss)

@@ -285,3 +285,15 @@ def test_it_is_saved_with_a_calibration(tmp_path):
     loaded = pf.ConformalPredictor.load(tmp_path / "calibration", model)
     assert list(loaded.physics.formulas) == ["v", "u"]
     assert torch.equal(loaded.predict(x).upper, predictor.predict(x).upper)
+
+
+@pytest.mark.filterwarnings("ignore")  # torch's, about its old exporter
+@pytest.mark.parametrize(
+    "physics",
+    [pf.Equation({"u": "v", "v": "laplace(u)"}, boundary=pf.Dirichlet(), layout="node"), pf.Elasticity()],
+    ids=["formulas", "elasticity"],
+)
+def test_the_old_onnx_exporter_is_refused_where_it_would_drop_a_boundary(physics, tmp_path):
+    module = type("Residual", (torch.nn.Module,), {"forward": lambda self, u: physics(u, u)})()
+    with pytest.raises(RuntimeError, match="dynamo=True"):
+        torch.onnx.export(module, (torch.rand(1, 2, 5, 5),), tmp_path / "residual.onnx", dynamo=False)

@@ -59,6 +59,12 @@ class Boundary(NamedTuple):
         return self.share * self.spacing
 
 
+def refuse_legacy_onnx() -> None:
+    """That exporter drops a write to a view, such as a boundary's layer, and so gives a wrong graph."""
+    if torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():  # type: ignore[attr-defined]
+        raise RuntimeError("this equation's boundaries need torch.onnx.export(..., dynamo=True)")
+
+
 def components(values: Values) -> tuple[Tensor | float, ...]:
     return values if isinstance(values, tuple) else (values,)
 

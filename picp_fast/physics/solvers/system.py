@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from picp_fast.physics.solvers.boundaries import Boundary, Kind, Line, components, joined
+from picp_fast.physics.solvers.boundaries import Boundary, Kind, Line, components, joined, refuse_legacy_onnx
 
 
 @dataclass
@@ -83,6 +83,7 @@ class System:
         """The free residual, with 2k(g - u)/h² where a point should have a boundary's or a twin's value g."""
         if self.in_kernel:
             return self.interior(u, source)
+        refuse_legacy_onnx()
         r, pinning = self.free_residual(u, source), self.pinning()
 
         def pull(boundary: Boundary, value: Tensor | float) -> None:
