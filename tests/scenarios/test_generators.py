@@ -13,7 +13,12 @@ from tests.support import relative_error
 # What `check` gives at the default resolution: rounding, or else the error of the residual's own scheme.
 LEVELS = dict.fromkeys(SCENARIOS, 1e-7)
 LEVELS |= {"taylor-green": 1e-5, "burgers-smooth": 5e-3, "burgers-shock": 0.1, "vorticity": 5e-3}
-LEVELS |= {"reaction-diffusion": 0.03, "shallow-water": 0.03, "kuramoto-sivashinsky": 0.01, "radiation": 3e-3}
+LEVELS |= {
+    "reaction-diffusion": 0.015,
+    "shallow-water": 3e-3,
+    "kuramoto-sivashinsky": 0.01,
+    "radiation": 3e-3,
+}
 AMPLITUDES, PHASES = np.array([0.9, -0.4, 0.3]), np.array([0.3, 2.0, 4.0])
 
 
@@ -84,3 +89,13 @@ def test_the_flow_is_converged_in_time_and_its_residual_is_second_order():
     halved = type(physics)(1e-3, 0.25, forcing=flows._forcing)
     ratio = physics(x, fine[:, 3::4])[:, 4:].norm() / halved(x, fine[:, 1::2])[:, 8:].norm() * 2**0.5
     assert ratio > 3
+
+
+@pytest.mark.parametrize("name", ["reaction-diffusion", "shallow-water", "kuramoto-sivashinsky", "radiation"])
+def test_the_independent_solvers_and_the_formulas_converge_to_each_other(name):
+    scenario = SCENARIOS[name]
+    coarse, fine = (
+        scenario.physics.check(*scenario.draw([np.random.default_rng(0)], scenario.resolution * factor))
+        for factor in (1, 2)
+    )
+    assert coarse / fine > 3
