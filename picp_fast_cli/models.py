@@ -1,6 +1,5 @@
 """The model and the physics that a user names: by a file, or by an import path."""
 
-import dataclasses
 import importlib.util
 import inspect
 import operator
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 
 from picp_fast.io.arrays import blamed_on
 from picp_fast.io.physics import read_physics
-from picp_fast.physics import Channel, arguments
+from picp_fast.physics import from_latest_state
 from picp_fast.training import Surrogate
 from picp_fast_cli.options import ModelSource
 
@@ -59,18 +58,11 @@ def dtype_of(model: object) -> torch.dtype:
 
 
 def load_physics(name: str, history: int = 1) -> Any:
-    """The equation in a TOML file, or the one that an import path gives.
-
-    If the input holds a `history` of states, one that would start from the oldest starts from the latest.
-    """
+    """The equation in a TOML file, or the one that an import path gives."""
     if name.endswith(".py"):
         raise ValueError(f"name the equation in {name}, as in --physics {name}:physics")
     physics = imported(name, "an equation") if _is_import_path(name) else read_physics(name)
-    given, count = arguments(physics) or {}, getattr(physics, "variables", None)
-    if history > 1 and count and given.get("initial", False) in (None, Channel(0)):
-        latest = tuple(Channel((history - 1) * count + index) for index in range(count))
-        return dataclasses.replace(physics, initial=latest if count > 1 else latest[0])
-    return physics
+    return from_latest_state(physics, history)
 
 
 def load_code(paths: Mapping[str, str | None], history: int) -> dict[str, Any]:

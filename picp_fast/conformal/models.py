@@ -57,6 +57,11 @@ def device_of(model: object) -> torch.device | None:
     return next((p.device for p in model.parameters()), None) if isinstance(model, nn.Module) else None
 
 
+def history_of(model: object) -> int:
+    """How many past states the model is known to read."""
+    return (model.history or 1) if isinstance(model, Rollout) else 1
+
+
 class Rollout(nn.Module):
     """Makes a model of one time step into one of a trajectory, by feeding each prediction back.
 
@@ -68,7 +73,7 @@ class Rollout(nn.Module):
         steps: how many states to predict.
         history: how many past states the model reads. They are the input's first channels, oldest first.
             Any further channels, such as a viscosity, go to every step. It may be left out if the input has
-            room for only one state.
+            room for only one state. A predictor starts its equation from the latest.
     """
 
     def __init__(self, model: Model, steps: int, history: int | None = None) -> None:

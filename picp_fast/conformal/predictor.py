@@ -30,10 +30,10 @@ from picp_fast.conformal.labels import labels_of, of_groups, warn_of_infinity
 from picp_fast.conformal.levels import Levels
 from picp_fast.conformal.methods import Method, as_method
 from picp_fast.conformal.metrics import Metrics
-from picp_fast.conformal.models import Model, device_of
+from picp_fast.conformal.models import Model, device_of, history_of
 from picp_fast.conformal.observer import Device
 from picp_fast.conformal.options import Options
-from picp_fast.physics import Physics
+from picp_fast.physics import Physics, from_latest_state
 
 # A mesh with so many times more or fewer points than any calibration sample is not like them.
 _SIZE_MARGIN = 4
@@ -79,7 +79,8 @@ class ConformalPredictor:
         side: str = "both",
         groups: Callable[[Any], Tensor] | None = None,
     ) -> None:
-        self.model, self.physics, self.correct = model, physics, bool(correct)
+        self.model, self.correct = model, bool(correct)
+        self.physics: Physics | None = from_latest_state(physics, history_of(model))
         self.method, self.guarantee = as_method(method, lam), as_guarantee(guarantee)
         self.quantity, self.side, self.groups = quantity, side, groups
         self._alphas = engine.exact_alphas(alpha)
@@ -236,6 +237,8 @@ class ConformalPredictor:
         A file holds no code. If an argument, such as `physics` or `quantity`, held a function or a class
         of yours, pass it again by that name.
         """
+        if "physics" in code:
+            code["physics"] = from_latest_state(code["physics"], history_of(model))
         stored = storage.read(path, cls._kind, code)
         predictor = cls(model, alpha=stored.alphas, **stored.options)  # type: ignore[arg-type]
         predictor._binding = Binding(stored.calibration, described(predictor._options), stored.probe)

@@ -6,7 +6,7 @@ from picp_fast.physics.diffusion import Diffusion
 from picp_fast.physics.elasticity import Elasticity
 from picp_fast.physics.equation import Equation
 from picp_fast.physics.evolution import Burgers, Vorticity
-from picp_fast.physics.fields import Channel
+from picp_fast.physics.fields import Channel, from_latest_state
 from picp_fast.physics.protocol import STORABLE, Physics, arguments, equations, storable
 
 __all__ = [
@@ -25,5 +25,6 @@ __all__ = [
     "Vorticity",
     "arguments",
     "equations",
+    "from_latest_state",
     "storable",
 ]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, TypeAlias
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from picp_fast.ops.dispatch import shape_of
-from picp_fast.physics.protocol import storable
+from picp_fast.physics.protocol import arguments, storable
 from picp_fast.physics.solvers import Values
 
 
@@ -174,3 +174,12 @@ def _spread(name: str, values: Tensor, u: Tensor, boundary: tuple[int, int] | No
         f"{name} has shape {tuple(shape)}, which is not on the solution's {place}: "
         f"expected {one} or {(batch, channels, *face)}"
     )
+
+
+def from_latest_state(physics: Any, history: int) -> Any:
+    """The equation, started from the latest of the input's `history` of states in place of the oldest."""
+    given, count = arguments(physics) or {}, getattr(physics, "variables", None)
+    if history > 1 and count and given.get("initial", False) in (None, Channel(0)):
+        latest = tuple(Channel((history - 1) * count + index) for index in range(count))
+        return replace(physics, initial=latest if count > 1 else latest[0])
+    return physics

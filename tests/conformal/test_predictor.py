@@ -201,6 +201,17 @@ def test_a_rollout_keeps_a_history_and_asks_for_its_length():
         pf.Rollout(extrapolate, 4, history=4)(x)
 
 
+def test_a_rollouts_equation_starts_from_the_latest_state(tmp_path):
+    decay = pf.Equation("-u", time_step=0.1)
+    x = torch.randn(80, 1, 8) * torch.tensor([[1], [math.exp(-0.1)]])
+    y = x[:, 1:] * torch.tensor([[-0.1], [-0.2]]).exp()
+    rollout = pf.Rollout(lambda x: x[:, 1:], steps=2, history=2)
+    pf.ConformalPredictor(rollout, decay, method="multigrid").calibrate(x, y).save(tmp_path / "file")
+    for code in ({}, {"physics": decay}):
+        physics = pf.ConformalPredictor.load(tmp_path / "file", rollout, **code).physics
+        assert physics.check(x, y) < 1e-3 < decay.check(x, y)
+
+
 def test_metrics_of_a_case_worked_by_hand():
     predictor = pf.ConformalPredictor(torch.zeros_like, physics=lambda x, u: x, alpha=0.5, lam=1.0)
     predictor.calibrate(torch.zeros(2, 1, 2), torch.ones(2, 1, 2))  # q = 1
