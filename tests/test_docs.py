@@ -30,22 +30,24 @@ def blocks(page, *languages):
 
 
 def readers_own():
-    """What an example may take as given: the reader's own fields, models and functions."""
-    physics, x = pf.Diffusion(pf.Channel(0), 1.0), torch.rand(140, 1, 12, 12) + 0.5
+    """What an example may take as given: the reader's own samples, models and functions."""
+    physics, x = pf.Diffusion(pf.Channel(0), 1.0), torch.rand(260, 1, 12, 12) + 0.5
     y = physics.solve(x)
     first, second, third = (pf.FNO(1, 1, (4, 4), width=8, dropout=0.1).eval() for _ in range(3))
     return {
-        **dict.fromkeys(["x", "x_calibration"], x[:120]),
-        **dict.fromkeys(["y", "y_calibration"], y[:120]),
-        **dict.fromkeys(["x_new", "x_test", "x_now"], x[120:]),
-        **dict.fromkeys(["y_test", "y_now"], y[120:]),
+        "x": x[:120],
+        "y": y[:120],
+        "x_calibration": x[140:],
+        "y_calibration": y[140:],
+        **dict.fromkeys(["x_new", "x_test", "x_now"], x[120:140]),
+        **dict.fromkeys(["y_test", "y_now"], y[120:140]),
         **dict.fromkeys(["model", "first"], first),
         **dict.fromkeys(["physics", "my_residual"], physics),
         "second": second,
         "third": third,
         "their_model": import_module("neuralop.models").FNO((4, 4), 1, 1, hidden_channels=8),
         "prediction": 0.9 * y[:120],
-        "new_prediction": 0.9 * y[120:],
+        "new_prediction": 0.9 * y[120:140],
         "scores": y.abs(),
         "ratio": lambda x: x.mean((1, 2, 3)),
         "coarse_solver": lambda x, residual: residual / 100,
@@ -53,7 +55,7 @@ def readers_own():
     }
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")  # the fields here are few
+@pytest.mark.filterwarnings("ignore::UserWarning")  # the samples here are few
 @for_each_page
 def test_the_python_examples_run_from_top_to_bottom(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

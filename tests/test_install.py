@@ -5,7 +5,6 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -105,13 +104,8 @@ def test_without_kernels_the_package_says_so_once(reloaded, monkeypatch):
     torch.testing.assert_close(outputs, (expected, expected))
 
 
-def test_kernels_that_do_not_load_are_an_error(reloaded, monkeypatch, tmp_path):
-    (tmp_path / Path(native._load("baseline").__file__).name).write_bytes(b"cut short")
-    native._load.cache_clear()
-    monkeypatch.setitem(
-        sys.modules, "picp_fast_kernels", SimpleNamespace(__path__=[str(tmp_path)], __spec__=None)
-    )
+def test_kernels_that_do_not_load_are_an_error(reloaded, monkeypatch):
     for name in "baseline", "avx2", "avx512":
-        monkeypatch.delitem(sys.modules, f"picp_fast_kernels.{name}", raising=False)
+        monkeypatch.setitem(sys.modules, f"picp_fast_kernels.{name}", None)  # which makes its import fail
     with pytest.raises(ImportError, match="kernels did not load"):
         pf.SpectralConv(1, 1, (4,))(torch.ones(1, 1, 16))

@@ -1,5 +1,6 @@
 """Finds all that a module's Python code depends on, by watching it run line by line."""
 
+import gc
 import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -89,11 +90,15 @@ class State:
             raise self._refusal
         with self._remembering_refusal():
             self._follow(module, root=True)
+        was_collecting = gc.isenabled()
+        gc.disable()  # its callbacks and finalizers would pass for the module's code
         sys.settrace(self._on_call)
         try:
             result = function()
         finally:
             sys.settrace(None)
+            if was_collecting:
+                gc.enable()
             changed = self._snapshot.restore()
         if self._refusal or changed:
             raise self._refusal or Unsupported("changes attributes or globals as it runs")

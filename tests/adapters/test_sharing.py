@@ -1,7 +1,9 @@
 """A model and its accelerated form are one model: whatever is done to either shows in both."""
 
 import copy
+import gc
 import pickle
+import time
 from pathlib import Path
 
 import pytest
@@ -139,6 +141,21 @@ def test_a_module_with_slots_is_left():
     assert_same(fast, model, sample())
     assert entry(fast, "0.conv").left == ("was not accelerated",)
     assert entry(fast, "1.conv").replaced == ("classic",)
+
+
+def test_the_garbage_collectors_callbacks_are_not_taken_for_the_models_code():
+    model, times, thresholds = nn.Sequential(Block()), [], gc.get_threshold()
+    fast = pf.accelerate(model)
+    gc.callbacks.append(lambda *_: times.append(time.perf_counter()))
+    gc.set_threshold(5, 10**6)
+    try:
+        assert_same(fast, model, sample())
+    finally:
+        gc.callbacks.pop()
+        gc.set_threshold(*thresholds)
+    assert times
+    assert gc.isenabled()
+    assert entry(fast, "0.conv").replaced == ("classic",)
 
 
 def test_a_model_that_the_first_release_pickled():

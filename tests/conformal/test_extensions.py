@@ -12,14 +12,14 @@ from tests.stand_in import DEVICE
 
 @pf.conformal.storable
 @dataclass(frozen=True)
-class MeanScore:
+class MeanOfScores:
     def pool(self, scores, mask):
         return scores.flatten(2).nanmean(2, keepdim=True)
 
 
 @pf.conformal.storable
 @dataclass(frozen=True)
-class Profile:
+class ProfileScale:
     sizes: torch.Tensor
 
     def __call__(self, evidence):
@@ -32,7 +32,9 @@ class RowMeans:
     tunes = True
 
     def fit(self, tuning):
-        return Profile(tuning.gather(lambda evidence: evidence.error.abs().amax(3, keepdim=True)).amax(0))
+        return ProfileScale(
+            tuning.gather(lambda evidence: evidence.error.abs().amax(3, keepdim=True)).amax(0)
+        )
 
 
 def data():
@@ -41,7 +43,7 @@ def data():
 
 
 def own(rank=0, size=1, **options):
-    predictor = pf.ConformalPredictor(torch.zeros_like, method=RowMeans(), guarantee=MeanScore())
+    predictor = pf.ConformalPredictor(torch.zeros_like, method=RowMeans(), guarantee=MeanOfScores())
     return predictor.calibrate(*data(), distributed=size > 1, **options)
 
 
@@ -54,14 +56,14 @@ def test_they_stream_spread_over_processes_and_are_saved(tmp_path):
     predictor.save(tmp_path / "c")
     loaded = pf.ConformalPredictor.load(tmp_path / "c", torch.zeros_like)
     assert torch.equal(loaded.predict(x).upper, predictor.predict(x).upper)
-    assert pf.conformal_quantile(y, 0.1, MeanScore()) == y.mean((1, 2, 3)).sort().values[108]
+    assert pf.conformal_quantile(y, 0.1, MeanOfScores()) == y.mean((1, 2, 3)).sort().values[108]
 
 
 @pytest.mark.parametrize("kind", [pf.WeightedPredictor, pf.AdaptivePredictor])
 def test_a_guarantee_serves_the_predictors_for_a_shift_and_the_built_in_methods(kind):
     options = {"ratio": lambda x: torch.ones(len(x))} if kind is pf.WeightedPredictor else {}
-    (x, y), plain = data(), pf.ConformalPredictor(torch.zeros_like, guarantee=MeanScore())
-    band = kind(torch.zeros_like, guarantee=MeanScore(), **options).calibrate(x, y).predict(x)
+    (x, y), plain = data(), pf.ConformalPredictor(torch.zeros_like, guarantee=MeanOfScores())
+    band = kind(torch.zeros_like, guarantee=MeanOfScores(), **options).calibrate(x, y).predict(x)
     assert torch.equal(band.upper, plain.calibrate(x, y).predict(x).upper)
 
 
