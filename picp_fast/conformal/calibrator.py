@@ -18,8 +18,9 @@ from picp_fast._utils.masks import checked_mask
 from picp_fast.conformal.engine.masks import filled, refuse_empty_masks
 from picp_fast.conformal.engine.ranks import exact_alphas, has_levels
 from picp_fast.conformal.engine.samples import STREAM_IDS
-from picp_fast.conformal.engine.scores import Scores, one_grid
+from picp_fast.conformal.engine.scores import Scores
 from picp_fast.conformal.engine.store import MEMORY_LIMIT, Store
+from picp_fast.conformal.engine.table import one_grid
 from picp_fast.conformal.guarantees import Guarantee, Pooling, as_guarantee
 from picp_fast.ops.dispatch import capturing
 

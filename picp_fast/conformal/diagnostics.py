@@ -17,6 +17,7 @@ from picp_fast.conformal.engine.masks import filled
 from picp_fast.conformal.engine.run import Run
 from picp_fast.conformal.engine.samples import Indexed
 from picp_fast.conformal.engine.store import Columns
+from picp_fast.conformal.engine.table import Table
 from picp_fast.conformal.evaluation import Test
 from picp_fast.conformal.evidence import Evidence, beyond
 from picp_fast.conformal.guarantees import Fraction, Guarantee, Pooling
@@ -108,12 +109,12 @@ def diagnose(test: Test, run: Run, samples: Indexed, guarantee: Guarantee, summa
     calibration, survey = test.calibration, _Survey(test)
     tuning = Tuning(run, test.observer, samples, test.alphas[0], guarantee, survey.note)
     sketch = Sketch(tuning, survey.factors, maps=True)
-    columns = {name: torch.cat([part[name].cpu() for part in survey.parts]) for name in survey.parts[0]}
+    columns = survey.figures.joined()
     levels = test.metrics(columns)
     metrics = next(iter(levels.values()))
 
     tuned = np.isin(tuning.hashes, [] if calibration.tuning_hashes is None else calibration.tuning_hashes)
-    held_out = ~(torch.cat(survey.trained) | torch.from_numpy(tuned))
+    held_out = ~(survey.trained.joined()["is"] | torch.from_numpy(tuned))
     relative_width, without_physics, is_clear = _widths(sketch, held_out, guarantee)
 
     by_sample = metrics.field_coverage.mean(1)
@@ -149,20 +150,21 @@ class _Survey:
 
     def __init__(self, test: Test) -> None:
         self._test, self._leakage = test, Leakage(test.observer.model)
-        self.trained, self.parts = list[Tensor](), list[Columns]()
+        self.trained, self.figures = Table(), Table()
         self.counts: Tensor | None = None  # of the covered and of the counted samples at each point
 
     def note(self, batch: Batch) -> None:
-        self.trained.append(self._leakage.trained_on(batch))
+        self.trained.append(batch.ids, {"is": self._leakage.trained_on(batch)})
 
     def factors(self, evidence: Evidence) -> Columns:
         test, truth, mask, side = self._test, evidence.truth, evidence.mask, evidence.sources.side
         assert truth is not None
+        assert evidence.ids is not None
         bands = test.bands(evidence)
         counted = torch.ones_like(truth, dtype=torch.bool) if mask is None else mask
         covered = bands[0].covers(truth) & counted
         peaks = _at_peaks(covered, -truth if side == "lower" else truth, mask)
-        self.parts.append(test.statistics(evidence, bands) | {"peaks": peaks})
+        self.figures.append(evidence.ids, test.statistics(evidence, bands) | {"peaks": peaks})
         if None not in test.observer.band_shape:
             counts = torch.stack([covered.sum(0), counted.sum(0)])
             self.counts = counts if self.counts is None else self.counts + counts

@@ -13,8 +13,8 @@ from picp_fast.conformal.calibration import Calibration
 from picp_fast.conformal.engine.ranks import Rational
 from picp_fast.conformal.engine.run import Run
 from picp_fast.conformal.engine.samples import Samples
-from picp_fast.conformal.engine.scores import gathered
 from picp_fast.conformal.engine.store import Columns
+from picp_fast.conformal.engine.table import Table
 from picp_fast.conformal.evidence import Evidence
 from picp_fast.conformal.labels import labels_of
 from picp_fast.conformal.leakage import Leakage
@@ -57,14 +57,14 @@ class Test:
 
 
 def evaluate(test: Test, run: Run, samples: Samples) -> Metrics:
-    parts, ids, has_warned, leakage = [], [], False, Leakage(test.observer.model)
+    table, has_warned, leakage = Table(), False, Leakage(test.observer.model)
     run.expect(samples)
     for batch in run.count(samples):
-        parts.append(
-            test.observer.observe(batch, lambda evidence: test.statistics(evidence, test.bands(evidence)))
+        table.append(
+            batch.ids,
+            test.observer.observe(batch, lambda evidence: test.statistics(evidence, test.bands(evidence))),
         )
-        ids.append(batch.ids)
         if not has_warned and (has_warned := bool(leakage.trained_on(batch).any())):
             warnings.warn("the model was trained on some of these samples, which flatters it", stacklevel=3)
-    (metrics,) = test.metrics(gathered(parts, ids, run.group)).values()
+    (metrics,) = test.metrics(table.joined(run.group)).values()
     return metrics

@@ -16,7 +16,7 @@ from picp_fast._utils.hashes import bytes_of, sample_hashes
 from picp_fast._utils.watch import reachable
 from picp_fast.conformal.engine.batch import Batch
 from picp_fast.conformal.engine.samples import STREAM_IDS
-from picp_fast.conformal.engine.scores import first_rows
+from picp_fast.conformal.engine.table import first_rows
 
 _FEWEST_VALUES = 8  # smaller samples may well be equal by chance
 _WAY_OUT = "If your data really hold such repeats, pass allow_identical=True (--allow-identical)"

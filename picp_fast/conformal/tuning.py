@@ -13,8 +13,8 @@ from picp_fast.conformal.engine.batch import Batch
 from picp_fast.conformal.engine.ranks import Rational
 from picp_fast.conformal.engine.run import Run
 from picp_fast.conformal.engine.samples import Indexed
-from picp_fast.conformal.engine.scores import gathered
 from picp_fast.conformal.engine.store import Columns
+from picp_fast.conformal.engine.table import Table
 from picp_fast.conformal.evidence import Evidence
 from picp_fast.conformal.guarantees import Guarantee
 from picp_fast.conformal.leakage import hashes_of
@@ -64,18 +64,14 @@ class Tuning:
 
         It returns a tensor that leads with the sample axis, or a dict of them. Every process gets the same.
         """
-        parts, ids, first = [], [], 0
+        table, first = Table(), 0
         for batch, hashes in zip(self._samples, self._hashes, strict=True):
             rows = range(first, first := first + len(batch.y))
             is_same = np.array_equal(hashes_of(batch), hashes)  # a data set may draw its items anew
             result = self._observer.observe(batch, function, self._store.take(rows) if is_same else None)
-            named = {"": result} if isinstance(result, Tensor) else result
-            parts.append({name: values.to("cpu", copy=True) for name, values in named.items()})
-            ids.append(batch.ids)
+            table.append(batch.ids, {"": result} if isinstance(result, Tensor) else result)
             self.group.poll()
-        columns = {
-            name: _on(values, self._device) for name, values in gathered(parts, ids, self.group).items()
-        }
+        columns = {name: _on(values, self._device) for name, values in table.joined(self.group).items()}
         return columns.get("", columns)
 
     def agreed(self, value: T) -> T:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from picp_fast._utils.checks import checked_count
-from picp_fast._utils.group import ALONE
 from picp_fast._utils.hashes import bytes_of
 from picp_fast._utils.inputs import mapped
 from picp_fast._utils.seeding import seeded
@@ -16,7 +15,7 @@ from picp_fast.conformal.band import Band
 from picp_fast.conformal.engine.batch import Data
 from picp_fast.conformal.engine.ranks import exact_alphas
 from picp_fast.conformal.engine.samples import samples_of
-from picp_fast.conformal.engine.scores import gathered
+from picp_fast.conformal.engine.table import Table
 from picp_fast.conformal.evidence import checked_truth
 from picp_fast.conformal.metrics import Metrics, metrics_of, sample_statistics
 from picp_fast.conformal.models import device_of, dropout_layers, inference
@@ -55,12 +54,12 @@ class Sampler(nn.Module):
         batch_size: int | None = None,
     ) -> Metrics:
         """The metrics of those bands, on samples given as to `ConformalPredictor.evaluate`."""
-        parts, ids = [], []
+        table = Table()
         for batch in samples_of(x, y, batch_size, mask):
             band = self.predict(batch.x, alpha)
-            parts.append({"statistics": sample_statistics(band, *checked_truth(batch, band.prediction))})
-            ids.append(batch.ids)
-        return metrics_of(gathered(parts, ids, ALONE)["statistics"], alpha)
+            statistics = sample_statistics(band, *checked_truth(batch, band.prediction))
+            table.append(batch.ids, {"statistics": statistics})
+        return metrics_of(table.joined()["statistics"], alpha)
 
 
 class Ensemble(Sampler):

@@ -9,32 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from picp_fast._utils.checks import refuse_no_samples
 from picp_fast._utils.group import Group
 from picp_fast.conformal.engine.quantile import Pool
-from picp_fast.conformal.engine.store import Columns, Store
-
-Ids = Sequence[np.ndarray]  # of this process's samples, batch by batch
-
-
-def first_rows(ids: Ids, group: Group) -> tuple[np.ndarray, range]:
-    """Among the samples of all processes, by rank: the first with each id, in order of id; and our own."""
-    everyone = group.gather(np.concatenate([np.empty(0, np.int64), *ids]))
-    joined, start = np.concatenate(everyone), sum(map(len, everyone[: group.rank]))
-    refuse_no_samples(len(joined))
-    rises = (joined[1:] > joined[:-1]).all()
-    first = np.arange(len(joined)) if rises else np.unique(joined, return_index=True)[1]
-    return first, range(start, start + len(everyone[group.rank]))
-
-
-def gathered(parts: Sequence[Columns], ids: Ids, group: Group) -> Columns:
-    """The batches of all processes, joined on the CPU, with one row for each id, in order of id."""
-    order = torch.from_numpy(first_rows(ids, group)[0])
-    everyone = group.gather([{name: values.cpu() for name, values in part.items()} for part in parts])
-    parts = [part for theirs in everyone for part in theirs]
-    for name in parts[0]:
-        one_grid({part[name].shape[1:] for part in parts}, "joining these tensors")
-    return {name: torch.cat([part[name] for part in parts])[order] for name in parts[0]}
+from picp_fast.conformal.engine.store import Store
+from picp_fast.conformal.engine.table import Table, first_rows, one_grid
 
 
 class Scores:
@@ -117,9 +95,11 @@ class Scores:
     def _whole(self, name: str) -> Tensor:
         shapes = {segment.layout[name][1] for segment in self.store.segments}
         one_grid(set().union(*self.group.gather(shapes)))
-        parts = [{name: block} for block in self.store.read(name, range(len(self.store)))]
-        own = parts if self.group.size == 1 else [{name: part[name].clone()} for part in parts]
-        return gathered(own, self._ids, self.group)[name].to(self.device)
+        table, ids = Table(), np.concatenate([np.empty(0, np.int64), *self._ids])
+        for block in self.store.read(name, range(len(self.store))):
+            table.append(ids[: len(block)], {name: block})
+            ids = ids[len(block) :]
+        return table.joined(self.group)[name].to(self.device)
 
     def _read(
         self, name: str, runs: Sequence[range], like: Tensor, room: int, rows: slice
@@ -136,10 +116,3 @@ def _runs(flags: np.ndarray) -> list[range]:
         return [range(len(flags))]
     ends = np.flatnonzero(np.diff(flags, prepend=False, append=False)).tolist()
     return [*map(range, ends[::2], ends[1::2])]
-
-
-def one_grid(shapes: set[tuple[int, ...]], what: str = "this guarantee") -> tuple[int, ...]:
-    if len(shapes) > 1:
-        grids = " and ".join(str(tuple(shape[1:])) for shape in sorted(shapes)[:2])
-        raise ValueError(f"{what} needs all samples on one grid, got {grids}")
-    return next(iter(shapes))
