@@ -21,6 +21,7 @@ from picp_fast.conformal.tuning import Tuning
 _ROWS = 8192  # points over all samples. Samples differ more than such choices of their points do.
 _MOST_VALUES = 1 << 25  # that are gathered, unless a sample would then give no point
 _FEWEST_SAMPLES = 12
+_ENOUGH_SAMPLES, _ENOUGH_VALUES = 24, 1 << 26  # past both, a sample's sources cost more than its rows add
 _MOST_VARIABLES = 4  # that are regressed on each other
 _MOST_INPUTS = 8  # channels of x: its first and its last
 _SLOTS = 8  # channels that one channel's filter reads
@@ -47,7 +48,7 @@ def fit_filter(tuning: Tuning, correct: bool) -> Filter | None:
     if len(tuning) < _FEWEST_SAMPLES:
         return None
     rows = _Rows(tuning)
-    columns = {name: values.cpu() for name, values in tuning.gather(rows.of).items()}
+    columns = {name: values.cpu() for name, values in tuning.gather(rows.of, rows.every).items()}
     # A process without samples has not seen the physics. `agreed` passes over its None.
     found = tuning.agreed(
         None
@@ -64,6 +65,8 @@ class _Rows:
         self.tuning = tuning
         self.physics: object = None
         self.input_channels: list[int] = []
+        values = len(tuning) * math.prod(length or 1 for length in tuning.shape)
+        self.every = max(min(len(tuning) // _ENOUGH_SAMPLES, math.ceil(values / _ENOUGH_VALUES)), 1)
 
     def of(self, evidence: Evidence) -> Columns:
         self.physics, grid = evidence.sources.physics, self.tuning.shape[1:]
@@ -78,7 +81,9 @@ class _Rows:
             if count > _MOST_INPUTS:
                 sources[INPUT] = sources[INPUT][:, self.input_channels]
         width = len(self.shifts) * sum(values.shape[1] for values in sources.values())
-        size = min(max(min(_ROWS, _MOST_VALUES // width) // len(self.tuning), 1), self._points.size)
+        size = min(
+            max(min(_ROWS, _MOST_VALUES // width) * self.every // len(self.tuning), 1), self._points.size
+        )
         # Each sample takes its own stretch of the points.
         places = (torch.as_tensor(evidence.ids)[:, None] * size + torch.arange(size)) % self._points.size
         points = self._points.of(evidence)[0][:, 0].gather(1, places.to(evidence.prediction.device))

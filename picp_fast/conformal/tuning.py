@@ -56,20 +56,24 @@ class Tuning:
         return len(self._samples.ids)
 
     @overload
-    def gather(self, function: Callable[[Evidence], Tensor]) -> Tensor: ...
+    def gather(self, function: Callable[[Evidence], Tensor], every: int = 1) -> Tensor: ...
     @overload
-    def gather(self, function: Callable[[Evidence], Columns]) -> Columns: ...
-    def gather(self, function: Callable[[Evidence], Tensor | Columns]) -> Tensor | Columns:
+    def gather(self, function: Callable[[Evidence], Columns], every: int = 1) -> Columns: ...
+    def gather(self, function: Callable[[Evidence], Tensor | Columns], every: int = 1) -> Tensor | Columns:
         """One pass: `function` of each batch's evidence, joined over all batches and processes.
 
         It returns a tensor that leads with the sample axis, or a dict of them. Every process gets the same.
+        `every=3` keeps every third sample, and spares the work on batches that hold none of those.
         """
-        table, first = Table(), 0
+        table, first, chosen = Table(), 0, set(self.ids[::every])
         for batch, hashes in zip(self._samples, self._hashes, strict=True):
             rows = range(first, first := first + len(batch.y))
+            if not (kept := [row for row, id_ in enumerate(batch.ids.tolist()) if id_ in chosen]):
+                continue
             is_same = np.array_equal(hashes_of(batch), hashes)  # a data set may draw its items anew
             result = self._observer.observe(batch, function, self._store.take(rows) if is_same else None)
-            table.append(batch.ids, {"": result} if isinstance(result, Tensor) else result)
+            named = {"": result} if isinstance(result, Tensor) else result
+            table.append(batch.ids[kept], {name: values[kept] for name, values in named.items()})
             self.group.poll()
         columns = {name: _on(values, self._device) for name, values in table.joined(self.group).items()}
         return columns.get("", columns)

@@ -91,3 +91,18 @@ def test_an_adaptive_band_and_a_calibrator_run_on_a_device_without_float64():
     assert (predictor.working_alpha < 0.1).all()
     q = pf.Calibrator(0.1, memory_limit=0).update(y, weights=torch.ones(120)).quantile(weight=1)
     assert q.cpu() == pf.conformal_quantile(y.cpu(), 0.1)
+
+
+def test_a_method_can_gather_every_third_sample_whatever_the_batches():
+    def first(evidence):
+        return evidence.truth.flatten(1)[:, 0]
+
+    class Thinned(RowMeans):
+        def fit(self, tuning):
+            found.append((tuning.gather(first, every=3), tuning.gather(first)[::3]))
+            return super().fit(tuning)
+
+    found = []
+    for batch_size in 1, 7:
+        pf.ConformalPredictor(torch.zeros_like, method=Thinned()).calibrate(*data(), batch_size=batch_size)
+    assert [torch.equal(*pair) for pair in found] == [True, True]
