@@ -83,7 +83,8 @@ def test_burgers_further_estimate_solves_the_same_equation(boundary):
 
 
 @pytest.mark.parametrize("resolution", [33, 64])
-def test_vorticitys_further_estimate_finds_the_error_of_long_waves(resolution):
+def test_vorticitys_further_estimate_finds_the_error_of_long_waves(resolution, set_threads):
+    set_threads(1)  # its many small FFTs stall where the cores are shared
     physics, (x, y) = (
         SCENARIOS["vorticity"].physics,
         SCENARIOS["vorticity"].generate(3, resolution=resolution),
