@@ -117,7 +117,8 @@ def wait_until(is_ready):
 
 def stopped(count, folder, number, when, *arguments, **environment):
     """Sends the signal to every process, once rank 0's model has come to a given call."""
-    what = f"open({str(folder / 'there')!r}, 'w'); time.sleep(120)"
+    # A file's finalizer would swallow the signal, and one long sleep would miss one that came just before it.
+    what = f"os.mkdir({str(folder / 'there')!r})\nfor _ in range(2400): time.sleep(0.05)"
     with started(count, folder, *arguments, WHEN=f"0:{when}", WHAT=what, **environment) as workers:
         wait_until((folder / "there").exists)
         for worker in workers:
