@@ -9,9 +9,10 @@ import torch
 from torch import nn
 from torch.jit import is_tracing  # type: ignore[attr-defined]
 
+from picp_fast._utils.threads import in_new_thread
 from picp_fast.adapters import accelerator, checks, compiling, conventions
 from picp_fast.adapters.accelerator import Accelerator
-from picp_fast.adapters.calls import Call, buffers_and_generators_restored, in_new_thread
+from picp_fast.adapters.calls import Call, buffers_and_generators_restored
 
 # A "parent" only holds layers or blocks. An "unrelated" model has no spectral layer at all.
 Role = Literal["layer", "block", "parent", "unrelated"]

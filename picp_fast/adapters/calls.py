@@ -1,22 +1,18 @@
 """One call of a module: its arguments, torch's settings, and random inputs of the same kind."""
 
 import math
-import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from copy import copy
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from picp_fast._utils import private
 from picp_fast.adapters.errors import Unsupported
-
-Result = TypeVar("Result")
 
 PLAIN = {Tensor, nn.Parameter}  # a subclass may give any operation another meaning
 _CPU = torch.device("cpu")
@@ -131,24 +127,6 @@ def buffers_and_generators_restored(model: nn.Module) -> Iterator[None]:
         for (owner, _, name), buffer, before in buffers:
             buffer.data.copy_(before)
             setattr(model.get_submodule(owner), name, buffer)
-
-
-def in_new_thread(function: Callable[[], Result]) -> Result:
-    """Waits for `function` on a thread that no tracer, compiler, checkpoint or debugger of the caller's sees.
-
-    An executor would refuse work once the main thread has ended, as it may have in a server.
-    """
-    future: Future[Result] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    (worker := threading.Thread(target=run)).start()
-    worker.join()
-    return future.result()
 
 
 def noise(like: Tensor, seed: int, shape: Sequence[int] | None = None) -> Tensor:

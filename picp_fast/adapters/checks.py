@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
+from picp_fast._utils.threads import in_new_thread
 from picp_fast.adapters import conventions, fusion
-from picp_fast.adapters.calls import Call, Settings, in_new_thread, noise
+from picp_fast.adapters.calls import Call, Settings, noise
 from picp_fast.adapters.errors import Unsupported
 from picp_fast.adapters.sizes import Conditions, Shape
 from picp_fast.adapters.state import State, unwatched

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from picp_fast._utils.threads import in_new_thread
 from picp_fast.ops import constants, dispatch, memory
 from picp_fast.ops.banded import reference
 
@@ -33,7 +34,7 @@ def from_entries(
     from scipy import sparse
 
     matrix = sparse.coo_array((values.ravel(), (rows.ravel(), columns.ravel())), shape=shape)
-    return constants.built_apart(
+    return in_new_thread(
         lambda: Banded(*_tables(matrix.tocsr(), dtype, device), *_tables(matrix.T.tocsr(), dtype, device))
     )
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from picp_fast._utils.threads import in_new_thread
 from picp_fast.ops import constants
 from picp_fast.ops.spectral.basis import Basis
 from picp_fast.ops.triton_math import PADDING, split_table
@@ -25,9 +26,7 @@ def tables(basis: Basis, x: Tensor) -> tuple[Axis, ...]:
 
 @lru_cache(maxsize=64)
 def _cached(basis: Basis, device: torch.device) -> tuple[Axis, ...]:
-    return constants.built_apart(
-        lambda: tuple(_build(basis, axis, device) for axis in range(len(basis.grid)))
-    )
+    return in_new_thread(lambda: tuple(_build(basis, axis, device) for axis in range(len(basis.grid))))
 
 
 def _build(basis: Basis, axis: int, device: torch.device) -> Axis:
