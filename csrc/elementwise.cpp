@@ -1,6 +1,6 @@
 #include "elementwise.h"
 
-#include "gelu.h"
+#include "activation.h"
 #include "parallel.h"
 
 namespace picp {
@@ -50,7 +50,7 @@ void gelu_derivative(Index count, const float* z, int order, std::array<const fl
                      int threads) {
   map_batches(count, out, threads, [=](Index, auto&& read) PICP_INLINE_LAMBDA {
     const Batch x = read(z);
-    Batch y = order == 0 ? Gelu(x).value() : order == 1 ? Gelu(x).slope() : higher_derivative(x, order);
+    Batch y = order == 0 ? Gelu{x}.value() : order == 1 ? Gelu{x}.slope() : higher_derivative(x, order);
     for (const float* factor : factors)
       if (factor) y = batch_of([&, by = read(factor)](int i) PICP_INLINE_LAMBDA { return y[i] * by[i]; });
     return y;

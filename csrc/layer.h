@@ -20,10 +20,13 @@ struct Field {
   Rows<T> operator[](Tile tile) const { return {data + tile.sample * channels * points + tile.start, points}; }
 };
 
-// The last step of a layer: out = sums + bias, through GELU if asked, with GELU's slope if asked.
+// Python passes these as their numbers.
+enum class Activation { none, gelu, relu, silu, tanh };
+
+// The last step of a layer: out = activation(sums + bias), with the activation's slope if asked.
 struct Epilogue {
   const float* bias = nullptr;
-  bool gelu = false;
+  Activation activation = Activation::none;
   Field<float> out, slope;
 };
 

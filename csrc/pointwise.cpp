@@ -17,7 +17,7 @@ void linear(Index samples, Field<const float> x, Strided weight, const float* bi
   parallel(threads_for_layer(threads, samples, x.points, x.channels, out.channels), [&](Worker worker) {
     [[maybe_unused]] const FlushDenormals flush;
     const auto [inputs, sums] = reserve_tiles(x.channels, out.channels);
-    const Epilogue finish{bias, false, out, {}};
+    const Epilogue finish{bias, Activation::none, out, {}};
     for_each_tile(worker, samples, x.points, tile_points, [&](Tile tile, Tile next) {
       Lookahead ahead(out.channels * tile.length * x.channels);
       fetch(ahead, x, next), fetch_outputs(ahead, finish, tile);
@@ -59,8 +59,10 @@ void mlp(Index samples, Field<const float> x, Mlp layers, Residual residual, Epi
       for (Index at = 0; at < tile.length; at += batch_lanes) {  // in strips, which stay in the first cache
         const Rows<float> strip{hidden.data, batch_lanes};
         matmul(width, batch_lanes, x.channels, first, inputs.from(0, at), strip, &ahead);
-        for (Index h = 0; h < width; ++h)
-          store_batch(strip[h], Gelu(load_batch(strip[h], layers.first.bias[h])).value());
+        with_activation(layers.activation, [&]<class Function>() {
+          for (Index h = 0; h < width; ++h)
+            store_batch(strip[h], Function{load_batch(strip[h], layers.first.bias[h])}.value());
+        });
         matmul(out.channels, batch_lanes, width, second, strip, sums.from(0, at), &ahead);
       }
       for (Index channel = 0; channel < residual.x.channels; ++channel) {
@@ -119,15 +121,17 @@ void mlp_backward(Index samples, Field<const float> g, Field<const float> x, Mlp
       const Index length = round_up(tile.length, lanes);
       matmul(width, length, x.channels, first, inputs, hidden, &ahead);
       matmul(width, length, g.channels, second.transposed(), upstream, hidden_gradient, &ahead);
-      for (Index h = 0; h < width; ++h)
-        for (Index at = 0; at < length; at += batch_lanes) {
-          float *value = hidden[h] + at, *gradient = hidden_gradient[h] + at;
-          const Gelu activation(load_batch(value, layers.first.bias[h]));
-          const Batch slope = activation.slope();
-          store_batch(value, activation.value());
-          store_batch(gradient,
-                      batch_of([&](int i) PICP_INLINE_LAMBDA { return load(gradient + i * lanes) * slope[i]; }));
-        }
+      with_activation(layers.activation, [&, hidden = hidden, hidden_gradient = hidden_gradient]<class Function>() {
+        for (Index h = 0; h < width; ++h)
+          for (Index at = 0; at < length; at += batch_lanes) {
+            float *value = hidden[h] + at, *gradient = hidden_gradient[h] + at;
+            const Function activation{load_batch(value, layers.first.bias[h])};
+            const Batch slope = activation.slope();
+            store_batch(value, activation.value());
+            store_batch(gradient,
+                        batch_of([&](int i) PICP_INLINE_LAMBDA { return load(gradient + i * lanes) * slope[i]; }));
+          }
+      });
       second_parts[worker.index].add(upstream, hidden, length, ahead);
       first_parts[worker.index].add(hidden_gradient, inputs, length, ahead);
       if (x_gradient) matmul(x.channels, tile.length, width, first.transposed(), hidden_gradient, x_gradient[tile]);

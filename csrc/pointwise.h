@@ -17,10 +17,11 @@ void linear(Index samples, Field<const float> x, Strided weight, const float* bi
 // The parameters' gradients for `linear`, given the gradient g of its output.
 void linear_gradients(Index samples, Field<const float> g, Field<const float> x, Affine<float> gradients, int threads);
 
-// second(gelu(first(x))). The hidden layer exists only tile by tile, in both directions.
+// second(activation(first(x))). The hidden layer exists only tile by tile, in both directions.
 struct Mlp {
   Index hidden;
   Affine<const float> first, second;
+  Activation activation;
 };
 
 // A field that is added to the layers' result, with a factor for each channel. It may be absent.
@@ -32,7 +33,8 @@ struct Residual {
 // finish(layers(x) + residual). The second layer's bias is the epilogue's.
 void mlp(Index samples, Field<const float> x, Mlp layers, Residual residual, Epilogue finish, int threads);
 
-// The gradients of the residual and its gate. Given GELU's slope, g is first multiplied by it, and kept in `gated`.
+// The gradients of the residual and its gate. Given the last activation's slope, g is first multiplied by it, and kept
+// in `gated`.
 void residual_backward(Index samples, Field<const float> g, Field<const float> slope, Residual residual,
                        Field<float> gated, Field<float> x_gradient, float* gate_gradient, int threads);
 

@@ -60,7 +60,7 @@ void write_tiles(const Basis& basis, Index samples, Skip skip, const Epilogue& f
   [[maybe_unused]] const FlushDenormals flush;
   const Index channels = finish.out.channels, size = basis.size;
   const Index whole_lines = size <= tile_points ? tile_points / size * size : tile_points;
-  const bool bare = !skip.x && !finish.bias && !finish.gelu;
+  const bool bare = !skip.x && !finish.bias && finish.activation == Activation::none;
   const auto [inputs, partial] = reserve_tiles(skip.x.channels, channels);
 
   for_each_tile(worker, samples, finish.out.points, whole_lines, [&](Tile tile, Tile next) {

@@ -2,7 +2,7 @@
 // copied to scratch rows that stay in cache whatever the field's strides are.
 #pragma once
 
-#include "gelu.h"
+#include "activation.h"
 #include "layer.h"
 #include "lookahead.h"
 #include "parallel.h"
@@ -53,22 +53,19 @@ inline void fetch_outputs(Lookahead& ahead, const Epilogue& finish, Tile tile) {
 
 // Writes a tile of the layer's outputs from its sums.
 inline void write_outputs(const Epilogue& finish, Rows<const float> sums, Tile tile) {
-  for (Index channel = 0; channel < finish.out.channels; ++channel) {
-    const float offset = finish.bias ? finish.bias[channel] : 0;
-    const float* row = sums[channel];
-    float* values = finish.out[tile][channel];
-    float* slopes = finish.slope ? finish.slope[tile][channel] : nullptr;
-    for (Index at = 0; at < tile.length; at += batch_lanes) {
-      const Batch z = load_batch(row + at, offset);
-      if (finish.gelu) {
-        const Gelu activation(z);
-        store_batch(values + at, activation.value(), tile.length - at);
-        if (slopes) store_batch(slopes + at, activation.slope(), tile.length - at);
-      } else {
-        store_batch(values + at, z, tile.length - at);
+  with_activation(finish.activation, [&]<class Function>() {
+    for (Index channel = 0; channel < finish.out.channels; ++channel) {
+      const float offset = finish.bias ? finish.bias[channel] : 0;
+      const float* row = sums[channel];
+      float* values = finish.out[tile][channel];
+      float* slopes = finish.slope ? finish.slope[tile][channel] : nullptr;
+      for (Index at = 0; at < tile.length; at += batch_lanes) {
+        const Function activated{load_batch(row + at, offset)};
+        store_batch(values + at, activated.value(), tile.length - at);
+        if (slopes) store_batch(slopes + at, activated.slope(), tile.length - at);
       }
     }
-  }
+  });
 }
 
 }  // namespace picp

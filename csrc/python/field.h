@@ -36,6 +36,11 @@ Field<T> twin_of(const std::optional<Grid<T>>& tensor, const Grid<Other>& other)
   return field_like(*tensor, other);
 }
 
+inline Activation activation_of(int number) {
+  require(0 <= number && number <= int(Activation::tanh), "there is no such activation");
+  return Activation(number);
+}
+
 template <class Weight>
 void require_weight(const Weight& weight, Index outputs, Index inputs) {
   require(Index(weight.shape(0)) == outputs && Index(weight.shape(1)) == inputs, "a weight has the wrong shape");

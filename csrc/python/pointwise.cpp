@@ -14,10 +14,10 @@ Affine<T> affine_of(const Tensor<T, 2>& weight, const Tensor<T, 1>& bias, Index 
 using Weight = Tensor<const float, 2>;
 using Bias = Tensor<const float, 1>;
 
-Mlp mlp_of(Weight w1, Bias b1, Weight w2, Bias b2, Index inputs, Index outputs) {
+Mlp mlp_of(Weight w1, Bias b1, Weight w2, Bias b2, int activation, Index inputs, Index outputs) {
   const Index hidden = b1.size();
   require(hidden > 0, "the hidden layer is empty");
-  return {hidden, affine_of(w1, b1, hidden, inputs), affine_of(w2, b2, outputs, hidden)};
+  return {hidden, affine_of(w1, b1, hidden, inputs), affine_of(w2, b2, outputs, hidden), activation_of(activation)};
 }
 
 void bind_linear(Grid<const float> x, Matrix weight, std::optional<Bias> bias, Grid<float> out, int threads) {
@@ -34,13 +34,14 @@ void bind_linear_gradients(Grid<const float> g, Grid<const float> x, Tensor<floa
 }
 
 void bind_mlp(Grid<const float> x, Weight w1, Bias b1, Weight w2, Bias b2, std::optional<Grid<const float>> residual,
-              std::optional<Bias> gate, bool gelu, Grid<float> out, std::optional<Grid<float>> slope, int threads) {
+              std::optional<Bias> gate, int hidden, int last, Grid<float> out, std::optional<Grid<float>> slope,
+              int threads) {
   const auto from = field_of(x);
   const auto to = field_like(out, x);
   require(residual.has_value() == gate.has_value(), "a residual has a gate");
-  mlp(x.shape(0), from, mlp_of(w1, b1, w2, b2, from.channels, to.channels),
+  mlp(x.shape(0), from, mlp_of(w1, b1, w2, b2, hidden, from.channels, to.channels),
       {twin_of(residual, out), gate ? bias_of(*gate, to.channels) : nullptr},
-      {b2.data(), gelu, to, twin_of(slope, out)}, threads);
+      {b2.data(), activation_of(last), to, twin_of(slope, out)}, threads);
 }
 
 void bind_residual_backward(Grid<const float> g, std::optional<Grid<const float>> slope, Grid<const float> residual,
@@ -53,11 +54,11 @@ void bind_residual_backward(Grid<const float> g, std::optional<Grid<const float>
                     twin_of(std::optional(dresidual), g), bias_of(dgate, upstream.channels), threads);
 }
 
-void bind_mlp_backward(Grid<const float> g, Grid<const float> x, Weight w1, Bias b1, Weight w2, Bias b2,
+void bind_mlp_backward(Grid<const float> g, Grid<const float> x, Weight w1, Bias b1, Weight w2, Bias b2, int hidden,
                        std::optional<Grid<float>> dx, Tensor<float, 2> dw1, Tensor<float, 1> db1, Tensor<float, 2> dw2,
                        Tensor<float, 1> db2, int threads) {
   const auto inputs = field_of(x), upstream = field_like(g, x);
-  const Mlp layers = mlp_of(w1, b1, w2, b2, inputs.channels, upstream.channels);
+  const Mlp layers = mlp_of(w1, b1, w2, b2, hidden, inputs.channels, upstream.channels);
   mlp_backward(x.shape(0), upstream, inputs, layers, twin_of(dx, x),
                affine_of(dw1, db1, layers.hidden, inputs.channels),
                affine_of(dw2, db2, upstream.channels, layers.hidden), threads);

@@ -77,8 +77,8 @@ Skip skip_of(const Input& x, const std::optional<Matrix>& weight, const Grid<flo
   return x ? Skip{field_like(*x, out), weight_of(*weight, out.shape(1), x->shape(1))} : Skip{};
 }
 
-Epilogue epilogue_of(const Bias& bias, bool gelu, const Grid<float>& out, const Output& slope) {
-  return {bias ? bias_of(*bias, out.shape(1)) : nullptr, gelu, field_of(out), twin_of(slope, out)};
+Epilogue epilogue_of(const Bias& bias, int activation, const Grid<float>& out, const Output& slope) {
+  return {bias ? bias_of(*bias, out.shape(1)) : nullptr, activation_of(activation), field_of(out), twin_of(slope, out)};
 }
 
 void bind_analyze(nb::capsule tables, Grid<const float> x, Input gate, Output gated, Grid<float> spectrum,
@@ -90,7 +90,8 @@ void bind_analyze(nb::capsule tables, Grid<const float> x, Input gate, Output ga
 }
 
 void bind_synthesize(nb::capsule tables, Grid<const float> spectrum, Tensor<float, 2> workspace, Input x,
-                     std::optional<Matrix> weight, Bias bias, bool gelu, Grid<float> out, Output slope, int threads) {
+                     std::optional<Matrix> weight, Bias bias, int activation, Grid<float> out, Output slope,
+                     int threads) {
   const Basis basis = tables_in(tables).for_synthesis();
   require_pair(out, basis.points(), spectrum, basis.spectrum_floats());
   const Index samples = out.shape(0), pitch = workspace.shape(1);
@@ -99,7 +100,7 @@ void bind_synthesize(nb::capsule tables, Grid<const float> spectrum, Tensor<floa
           "the workspace is too small");
   const nb::gil_scoped_release unlocked;
   synthesize(basis, samples, spectrum.data(), {workspace.data(), pitch}, skip_of(x, weight, out),
-             epilogue_of(bias, gelu, out, slope), threads);
+             epilogue_of(bias, activation, out, slope), threads);
 }
 
 template <class Points, class Moments>
@@ -117,11 +118,12 @@ void bind_compress(nb::capsule tables, Grid<const float> x, Input gate, Output g
 }
 
 void bind_expand(nb::capsule tables, Grid<const float> moments, Input x, std::optional<Matrix> weight, Bias bias,
-                 bool gelu, Grid<float> out, Output slope, int threads) {
+                 int activation, Grid<float> out, Output slope, int threads) {
   const Basis shapes = tables_in(tables).for_synthesis();
   require_blocks(shapes, out, moments);
   const nb::gil_scoped_release unlocked;
-  expand(shapes, out.shape(0), moments.data(), skip_of(x, weight, out), epilogue_of(bias, gelu, out, slope), threads);
+  expand(shapes, out.shape(0), moments.data(), skip_of(x, weight, out), epilogue_of(bias, activation, out, slope),
+         threads);
 }
 
 void bind_mix(Grid<const float> a, bool a_adjoint, Grid<const float> b, bool b_adjoint, Grid<float> out, int threads) {

@@ -91,7 +91,7 @@ def load_matrix(
 
 @triton.jit
 def gelu(z: tl.tensor) -> tl.tuple:
-    """The exact GELU and its slope, by the fits that csrc/gelu.h explains. An unused one costs nothing."""
+    """The exact GELU and its slope, by the fits that csrc/activation.h explains. An unused one costs nothing."""
     a = tl.minimum(tl.abs(z), 6.0, propagate_nan=tl.PropagateNan.ALL)
     p = ((-2.83490733e-6 * a + 3.93776281e-5) * a - 0.000186179956) * a - 0.000136937017
     p = (((p * a + 0.00706342091) * a - 0.0524961788) * a - 0.459208197) * a - 1.15110521

@@ -19,7 +19,7 @@ def mlp(
     x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor, residual: Tensor | None, gate: Tensor | None,
     gelu: bool, out: Tensor, slope: Tensor | None,
 ) -> None:  # fmt: skip
-    native.call("mlp", x, w1, b1, w2, b2, residual, gate, gelu, out, slope)
+    native.call("mlp", x, w1, b1, w2, b2, residual, gate, 1, int(gelu), out, slope)
 
 
 def residual_backward(
@@ -34,5 +34,5 @@ def mlp_backward(
     g: Tensor, x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor, dx: Tensor | None
 ) -> list[Tensor]:
     gradients = [memory.empty(parameter.shape, parameter) for parameter in (w1, b1, w2, b2)]
-    native.call("mlp_backward", g, x, w1, b1, w2, b2, dx, *gradients)
+    native.call("mlp_backward", g, x, w1, b1, w2, b2, 1, dx, *gradients)
     return gradients

@@ -43,9 +43,10 @@ class Basis(NamedTuple):
 
     def suits_tables(self, most_modes: int) -> bool:
         """Whether no axis has more modes per corner than this, or than make its table too large."""
+        modes = [*map(self.highest, range(len(self.grid) - 1)), len(self.frequencies[-1]) - 1]
         return all(
-            self.highest(axis) <= min(most_modes, LARGEST_TABLE // size)
-            for axis, size in enumerate(self.grid)
+            count <= min(most_modes, LARGEST_TABLE // size)
+            for count, size in zip(modes, self.grid, strict=True)
         )
 
     def slots(self, axis: int) -> list[int]:
@@ -78,7 +79,7 @@ class Transforms(Protocol):
 
     def synthesize(
         self, spectrum: Tensor, basis: Basis, x: Tensor | None, skip: Tensor | None, bias: Tensor | None,
-        gelu: bool, out: Tensor, slope: Tensor | None,
+        activation: int, out: Tensor, slope: Tensor | None,
     ) -> None: ...  # fmt: skip
 
 

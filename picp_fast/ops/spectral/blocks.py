@@ -48,9 +48,9 @@ class Blocks(NamedTuple):
 
 def cheapest(basis: Basis) -> Blocks | None:
     """The best blocks for a grid of one axis, if they beat both a plain table and an FFT."""
-    if len(basis.grid) > 1:
-        return None
     modes = len(basis.frequencies[-1])
+    if len(basis.grid) > 1 or basis.frequencies[-1] != range(modes):
+        return None
     lengths = {rank: int(periods * basis.grid[-1] / modes) for rank, periods in PERIODS.items()}
     options = [
         Blocks(basis, min(n - n % _GRAIN, _LONGEST), rank) for rank, n in lengths.items() if n >= _GRAIN

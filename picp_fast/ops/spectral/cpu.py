@@ -50,7 +50,7 @@ def synthesize(
     x: Tensor | None,
     skip: Tensor | None,
     bias: Tensor | None,
-    gelu: bool,
+    activation: int,
     out: Tensor,
     slope: Tensor | None,
 ) -> None:
@@ -58,11 +58,11 @@ def synthesize(
     batch, channels, *_, modes, _ = spectrum.shape
     workspace = memory.empty((batch * tables.rows, _pitch(channels * modes * 2)), spectrum)
     if tables.shapes is None:
-        native.call("synthesize", tables.waves, spectrum, workspace, x, skip, bias, gelu, out, slope)
+        native.call("synthesize", tables.waves, spectrum, workspace, x, skip, bias, int(activation), out, slope)
     else:
         moments = memory.empty((batch, channels, tables.moments), spectrum)
-        native.call("synthesize", tables.waves, spectrum, workspace, None, None, None, False, moments, None)
-        native.call("expand", tables.shapes, moments, x, skip, bias, gelu, out, slope)
+        native.call("synthesize", tables.waves, spectrum, workspace, None, None, None, 0, moments, None)
+        native.call("expand", tables.shapes, moments, x, skip, bias, int(activation), out, slope)
 
 
 @lru_cache(maxsize=64)
