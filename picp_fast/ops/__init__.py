@@ -1,5 +1,6 @@
 """The ops, each with a PyTorch reference, a C++ kernel and a Triton kernel."""
 
+from picp_fast.ops import released  # noqa: F401
 from picp_fast.ops.dispatch import backend
 from picp_fast.ops.memory import release_memory
 from picp_fast.ops.native import instruction_set, instruction_sets

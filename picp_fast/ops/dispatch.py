@@ -134,10 +134,12 @@ def _rules_are_followed() -> bool:
 
 def define(schema: str, run: Any, fake: Any) -> Any:
     """Register an op with what runs it and what gives its results' shapes."""
-    name = LIBRARY.define(schema)
+    LIBRARY.define(schema)
+    name = schema.partition("(")[0]
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"picp_fast::{name}", fake, lib=LIBRARY)
-    return getattr(torch.ops.picp_fast, name).default
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.picp_fast, packet), overload or "default")
 
 
 def define_layer(name: str, arguments: Sequence[str], results: str, run: Any, fake: Any) -> Any:

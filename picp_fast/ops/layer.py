@@ -49,7 +49,7 @@ class FusedLayer:
             name, [*inputs, *options, "bool training"], f"({results})", forward, fake
         )
         self._backward_op = dispatch.define_layer(
-            f"{name}_backward",
+            f"{name.partition('.')[0]}_backward",
             ["Tensor g", *inputs, *extras, *options, "bool[] wanted"],
             "Tensor[]",
             self._wanted_gradients,

@@ -1,4 +1,4 @@
-"""Arithmetic that the Triton layers share: matrix products of float32 accuracy, and GELU."""
+"""Arithmetic that the Triton layers share: matrix products of float32 accuracy, and activations."""
 
 import numpy as np
 import torch
@@ -7,7 +7,10 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
+from picp_fast.ops import activations
+
 PADDING = tl.constexpr(128)  # of a table, on both axes: no tile is larger
+_GELU, _RELU, _SILU = map(tl.constexpr, (activations.GELU, activations.RELU, activations.SILU))
 
 
 def exact(x: Tensor) -> bool:
@@ -91,7 +94,7 @@ def load_matrix(
 
 @triton.jit
 def gelu(z: tl.tensor) -> tl.tuple:
-    """The exact GELU and its slope, by the fits that csrc/activation.h explains. An unused one costs nothing."""
+    """The exact GELU and its slope, by the fits in csrc/activation.h. An unused one costs nothing."""
     a = tl.minimum(tl.abs(z), 6.0, propagate_nan=tl.PropagateNan.ALL)
     p = ((-2.83490733e-6 * a + 3.93776281e-5) * a - 0.000186179956) * a - 0.000136937017
     p = (((p * a + 0.00706342091) * a - 0.0524961788) * a - 0.459208197) * a - 1.15110521
@@ -104,12 +107,44 @@ def gelu(z: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _silu(z: tl.tensor) -> tl.tuple:
+    decay = tl.exp(-tl.abs(z))
+    larger = 1.0 / (1.0 + decay)  # of sigmoid(z) and 1 - sigmoid(z)
+    sigmoid = tl.where(z < 0, decay * larger, larger)
+    return z * sigmoid, sigmoid + z * (decay * larger * larger)
+
+
+@triton.jit
+def _tanh(z: tl.tensor) -> tl.tuple:
+    decay, square = tl.exp(-2.0 * tl.abs(z)), z * z
+    inverse = 1.0 / (1.0 + decay)
+    far = tl.where(z < 0, decay - 1.0, 1.0 - decay) * inverse
+    # Near 0 that difference cancels, and Taylor's series does not.
+    near = z + z * square * (((62 / 2835 * square - 17 / 315) * square + 2 / 15) * square - 1 / 3)
+    return tl.where(square < 0.09, near, far), 4.0 * decay * inverse * inverse
+
+
+@triton.jit
+def activate(z: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
+    """The value and the slope of an activation, by its number in `activations.py`."""
+    if ACTIVATION == _GELU:
+        value, slope = gelu(z)
+    elif ACTIVATION == _RELU:
+        value, slope = tl.where(z <= 0, 0.0, z), tl.where(z <= 0, 0.0, 1.0)  # a NaN passes, as in torch
+    elif ACTIVATION == _SILU:
+        value, slope = _silu(z)
+    else:
+        value, slope = _tanh(z)
+    return value, slope
+
+
+@triton.jit
 def store_activated(
-    out: tl.tensor, slope: tl.tensor, at: tl.tensor, z: tl.tensor, inside: tl.tensor, GELU: tl.constexpr
+    out: tl.tensor, slope: tl.tensor, at: tl.tensor, z: tl.tensor, inside: tl.tensor, ACTIVATION: tl.constexpr
 ) -> None:
-    """Stores z, through GELU if asked, and GELU's slope if there is a place for it."""
-    if GELU:
-        z, slopes = gelu(z)
+    """Stores z, through its activation if it has one, and that one's slope if there is a place for it."""
+    if ACTIVATION != 0:
+        z, slopes = activate(z, ACTIVATION)
         if slope is not None:
             tl.store(slope + at, slopes, inside)
     tl.store(out + at, z, inside)

@@ -48,20 +48,27 @@ def block(width, grid, modes):
     layer(x).sum().backward(), layer.spectral(x)
 
 
-def channel_mlp(width, hidden=16):
+def channel_mlp(width, hidden=16, activation="gelu"):
     x, first, second = (
         torch.zeros(1, width, 4096),
         torch.nn.Linear(width, hidden),
         torch.nn.Linear(hidden, width),
     )
     tensors = x.requires_grad_(), *first.parameters(), *second.parameters(), x, second.bias
-    pf.ops.mlp(*tensors, gelu=True).sum().backward()
+    pf.ops.mlp(*tensors, hidden_activation=activation, activation=activation).sum().backward()
 
 
 def dropout_and_second_derivatives():
     x = torch.zeros(1, 1, 64, 64, requires_grad=True)
     (slope,) = torch.autograd.grad(pf.FNO(1, 1, (12, 12), dropout=0.1)(x).sum(), x, create_graph=True)
     slope.sum().backward()
+
+
+def other_activations():
+    for activation in "relu", "silu", "tanh":
+        channel_mlp(32, activation=activation)
+        x, weight = torch.zeros(1, 32, 64, 64, requires_grad=True), torch.zeros(32, 32, 24, 12, 2)
+        pf.ops.spectral_conv(x, weight, torch.eye(32), torch.zeros(32), activation=activation)
 
 
 def selection():
@@ -98,7 +105,7 @@ def elasticity_and_differences():
 def benchmark_shapes():
     for shape in SHAPES:
         model(shape.width, shape.grid, shape.modes, batch=min(shape.batch, 8))
-    channel_mlp(32), dropout_and_second_derivatives()
+    channel_mlp(32), dropout_and_second_derivatives(), other_activations()
 
 
 def other_ops():
@@ -167,6 +174,7 @@ def compile_all(architecture, works, every_launch):
     def checked(kernel, programs, *arguments, **constants):
         """Our shortcut must launch what Triton's own look-up does, with the same arguments."""
         tiles = [item for item in constants.items() if item[0].startswith(("TILE", "FREQUENCIES", "num_"))]
+        tiles += [item for item in constants.items() if item[0].endswith("ACTIVATION") and item[1] > 1]
         form = kernel.fn, *tiles, *[getattr(a, "dtype", a is None) for a in arguments]
         if work == "other_ops" and architecture not in TUNED:  # these hardly use shared memory
             form = kernel.fn

@@ -111,9 +111,9 @@ def test_bad_layers_name_what_was_expected():
 
 def test_registration():
     x, *parameters = (t.requires_grad_() for t in (torch.randn(2, 3, 9), *layer(3, 5), *layer(5, 2)))
-    residual = torch.randn(2, 2, 9, requires_grad=True), parameters[3], True
+    residual = torch.randn(2, 2, 9, requires_grad=True), parameters[3], 3, 4
     for op, rest in (
         (torch.ops.picp_fast.linear, parameters[:2]),
-        (torch.ops.picp_fast.mlp, [*parameters, *residual]),
+        (torch.ops.picp_fast.mlp.activated, [*parameters, *residual]),
     ):
         assert set(torch.library.opcheck(op, (x, *rest, True, "cpu")).values()) == {"SUCCESS"}

@@ -263,7 +263,7 @@ def test_bad_input_names_what_was_expected(change, error, message):
 def test_registration(training):
     tensors = [t.requires_grad_(training) for t in operands(2, 3, 2, (6, 7), (4, 3), block=True)]
     results = torch.library.opcheck(
-        torch.ops.picp_fast.spectral_conv, (*tensors, (6, 7), True, [], training, "cpu")
+        torch.ops.picp_fast.spectral_conv.activated, (*tensors, (6, 7), 1, [], training, "cpu")
     )
     assert set(results.values()) == {"SUCCESS"}
 

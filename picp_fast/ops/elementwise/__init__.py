@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from picp_fast.ops import dispatch, memory
+from picp_fast.ops import activations, dispatch, memory
 from picp_fast.ops.elementwise import reference
 from picp_fast.ops.primitive import Primitive
 
@@ -15,6 +15,11 @@ from picp_fast.ops.primitive import Primitive
 def gelu(z: Tensor, backend: str) -> Tensor:
     """GELU on a backend that has been chosen for z."""
     return _gelu(z, None, None, 0, backend)
+
+
+def activate(z: Tensor, activation: int, backend: str) -> Tensor:
+    """Any activation, with derivatives of every order. Only those of GELU need a kernel to be fast."""
+    return gelu(z, backend) if activation == activations.GELU else activations.apply(z, activation)
 
 
 def dropout(x: Tensor, p: float, keys: Tensor | None = None) -> Tensor:

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from picp_fast.ops import dispatch, elementwise, memory
+from picp_fast.ops import activations, dispatch, elementwise, memory
 from picp_fast.ops.layer import FusedLayer, Gradients, check_field, check_parameter
 from picp_fast.ops.pointwise import reference
 from picp_fast.ops.primitive import Bilinear
@@ -26,25 +25,30 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def mlp(
     x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor, residual: Tensor | None = None,
-    gate: Tensor | None = None, *, gelu: bool = False,
+    gate: Tensor | None = None, *, hidden_activation: activations.Name = "gelu",
+    activation: activations.Name | None = None, gelu: bool = False,
 ) -> Tensor:  # fmt: skip
-    """`linear(gelu(linear(x, w1, b1)), w2, b2)`, without storing the hidden layer in either direction.
+    """`linear(hidden_activation(linear(x, w1, b1)), w2, b2)`, without ever storing the hidden layer.
 
     A `residual`, shaped like the result, is added to it, times `gate`, which has a factor per channel.
-    That sum can go through a last GELU.
+    That sum can go through a last `activation`. Both are "gelu", "relu", "silu" or "tanh", and `gelu=True` is
+    short for `activation="gelu"`.
     """
     (hidden, inputs), (outputs, _) = _checked_layer(w1, b1), _checked_layer(w2, b2)
     check_parameter("second weight", w2, outputs, hidden)
     check_field(x, inputs)
-    if (residual is None) != (gate is None) or (gelu and residual is None):
-        raise ValueError("expected a residual and its gate together, and a last GELU only with them")
+    inner, last = activations.number(hidden_activation), activations.number(activation, gelu)
+    if not inner:
+        raise ValueError("expected a hidden activation: without one, the two layers are one `linear`")
+    if (residual is None) != (gate is None) or (last and residual is None):
+        raise ValueError("expected a residual and its gate together, and a last activation only with them")
     batch, _, *grid = dispatch.shape_of(x)
     check_parameter("residual", residual, batch, outputs, *grid)
     check_parameter("gate", gate, outputs)
     if max(inputs, outputs) > _WIDEST_FUSED.get(dispatch.choose(x, transformable=True), math.inf):
-        y = linear(functional.gelu(linear(x, w1, b1)), w2, b2)
-        return reference.add_residual(y, residual, gate, gelu)
-    return _mlp(x, (w1, b1, w2, b2, residual, gate), gelu)
+        y = linear(activations.apply(linear(x, w1, b1), inner), w2, b2)
+        return reference.add_residual(y, residual, gate, last)
+    return _mlp(x, (w1, b1, w2, b2, residual, gate), inner, last)
 
 
 def _checked_layer(weight: Tensor, bias: Tensor | None) -> tuple[int, ...]:
@@ -75,21 +79,21 @@ def _linear_backward(
 
 
 def _mlp_forward(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor | None]:
-    *parameters, gelu, training, backend = arguments
+    *parameters, hidden, last, training, backend = arguments
     out = memory.empty(_output_shape(x, parameters[2]), x)
-    slope = memory.empty(out.shape, out) if gelu and training else None
-    dispatch.implementation("pointwise", backend, x).mlp(x, *parameters, gelu, out, slope)
+    slope = memory.empty(out.shape, out) if last and training else None
+    dispatch.implementation("pointwise", backend, x).mlp(x, *parameters, hidden, last, out, slope)
     return out, slope
 
 
 def _mlp_fake(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor | None]:
-    *parameters, gelu, training, _ = arguments
+    *parameters, _, last, training, _ = arguments
     out = x.new_empty(_output_shape(x, parameters[2]))
-    return out, torch.empty_like(out) if gelu and training else None
+    return out, torch.empty_like(out) if last and training else None
 
 
 def _mlp_backward(g: Tensor, x: Tensor, *arguments: Any) -> Gradients:
-    *layers, residual, gate, slope, _, wanted, backend = arguments
+    *layers, residual, gate, slope, hidden, _, wanted, backend = arguments
     kernels = dispatch.implementation("pointwise", backend, x)
     dresidual = dgate = None
     if residual is not None:
@@ -98,7 +102,7 @@ def _mlp_backward(g: Tensor, x: Tensor, *arguments: Any) -> Gradients:
         dgate = kernels.residual_backward(g, slope, residual, gate, gated, dresidual)
         g = g if gated is None else gated
     dx = memory.empty(x.shape, x) if wanted[0] else None
-    return dx, *kernels.mlp_backward(g, x, *layers, dx), dresidual, dgate
+    return dx, *kernels.mlp_backward(g, x, *layers, hidden, dx), dresidual, dgate
 
 
 class _Product(Bilinear):
@@ -118,10 +122,10 @@ def composed_linear(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str
 
 
 def _composed_mlp(x: Tensor, *arguments: Any) -> Tensor:
-    w1, b1, w2, b2, residual, gate, gelu, backend = arguments
-    y = composed_linear(elementwise.gelu(composed_linear(x, w1, b1, backend), backend), w2, b2, backend)
-    y = reference.add_residual(y, residual, gate, gelu=False)
-    return elementwise.gelu(y, backend) if gelu else y
+    w1, b1, w2, b2, residual, gate, hidden, last, backend = arguments
+    y = elementwise.activate(composed_linear(x, w1, b1, backend), hidden, backend)
+    y = reference.add_residual(composed_linear(y, w2, b2, backend), residual, gate, activations.NONE)
+    return elementwise.activate(y, last, backend)
 
 
 _product = _Product("linear_form")
@@ -135,9 +139,9 @@ _linear = FusedLayer(
     backward=_linear_backward,
 )
 _mlp = FusedLayer(
-    "mlp",
+    "mlp.activated",
     parameters=("Tensor w1", "Tensor b1", "Tensor w2", "Tensor b2", "Tensor? residual", "Tensor? gate"),
-    options=("bool gelu",),
+    options=("int hidden", "int last"),
     saved=1,
     reference=reference.mlp,
     composed=_composed_mlp,

@@ -17,9 +17,9 @@ def linear_gradients(g: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
 
 def mlp(
     x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor, residual: Tensor | None, gate: Tensor | None,
-    gelu: bool, out: Tensor, slope: Tensor | None,
+    hidden: int, last: int, out: Tensor, slope: Tensor | None,
 ) -> None:  # fmt: skip
-    native.call("mlp", x, w1, b1, w2, b2, residual, gate, 1, int(gelu), out, slope)
+    native.call("mlp", x, w1, b1, w2, b2, residual, gate, hidden, last, out, slope)
 
 
 def residual_backward(
@@ -31,8 +31,8 @@ def residual_backward(
 
 
 def mlp_backward(
-    g: Tensor, x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor, dx: Tensor | None
+    g: Tensor, x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor, hidden: int, dx: Tensor | None
 ) -> list[Tensor]:
     gradients = [memory.empty(parameter.shape, parameter) for parameter in (w1, b1, w2, b2)]
-    native.call("mlp_backward", g, x, w1, b1, w2, b2, 1, dx, *gradients)
+    native.call("mlp_backward", g, x, w1, b1, w2, b2, hidden, dx, *gradients)
     return gradients

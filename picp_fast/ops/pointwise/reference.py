@@ -2,7 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+
+from picp_fast.ops import activations
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -13,15 +14,15 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def mlp(
     x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor, residual: Tensor | None, gate: Tensor | None,
-    gelu: bool,
+    hidden: int, last: int,
 ) -> Tensor:  # fmt: skip
-    return add_residual(linear(functional.gelu(linear(x, w1, b1)), w2, b2), residual, gate, gelu)
+    return add_residual(linear(activations.apply(linear(x, w1, b1), hidden), w2, b2), residual, gate, last)
 
 
-def add_residual(y: Tensor, residual: Tensor | None, gate: Tensor | None, gelu: bool) -> Tensor:
+def add_residual(y: Tensor, residual: Tensor | None, gate: Tensor | None, activation: int) -> Tensor:
     if residual is not None and gate is not None:
         y = y + (gate.view(-1, *[1] * (y.ndim - 2)) * residual).to(y.dtype)
-    return functional.gelu(y) if gelu else y
+    return activations.apply(y, activation)
 
 
 def add_bias(y: Tensor, bias: Tensor | None) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from picp_fast.ops import dispatch
+from picp_fast.ops import activations, dispatch
 from picp_fast.ops.layer import check_field, check_parameter
 from picp_fast.ops.spectral import passes
 from picp_fast.ops.spectral.factorized import factorized_conv
@@ -22,16 +22,19 @@ def spectral_conv(
     skip: Tensor | None = None,
     bias: Tensor | None = None,
     *,
+    activation: activations.Name | None = None,
     gelu: bool = False,
     output_shape: Sequence[int] | None = None,
     frequencies: Sequence[Sequence[tuple[int, int]]] | None = None,
 ) -> Tensor:
-    """`irfftn(weight · rfftn(x)) + skip · x + bias`, through GELU if asked, on the kept modes alone.
+    """`activation(irfftn(weight · rfftn(x)) + skip · x + bias)`, computed on the kept modes alone.
 
     x is `(batch, inputs, *grid)` on one to four axes. `weight` is `(inputs, outputs, *modes, 2)`, real and
     imaginary parts last. On a leading axis of K modes, entry j is frequency j - K//2; on the last it is j.
     Modes that a grid cannot hold are left out. `skip` is `(outputs, inputs)`. `output_shape` evaluates the
     result on another grid of the same domain.
+
+    `activation` is "gelu", "relu", "silu", "tanh" or None. `gelu=True` is short for the first.
 
     `frequencies` serves other conventions: for each leading axis, and each entry of the weight along it, the
     frequency that it reads and the frequency that it writes.
@@ -56,7 +59,7 @@ def spectral_conv(
         smallest = tuple([min(sizes) for sizes in zip(grid, output_grid, strict=True)])
     weight = _cropped(weight, smallest, leading=frequencies is None)
     listed = [] if frequencies is None else _listed(frequencies, shape[2:-2], grid, output_grid)
-    return passes.layer(x, (weight, skip, bias), output_grid, gelu, listed)
+    return passes.layer(x, (weight, skip, bias), output_grid, activations.number(activation, gelu), listed)
 
 
 def consuming_block(x: Tensor, weight: Tensor, skip: Tensor, bias: Tensor, gelu: bool) -> Tensor:
@@ -73,7 +76,7 @@ def consuming_block(x: Tensor, weight: Tensor, skip: Tensor, bias: Tensor, gelu:
         or not all(t.dtype == torch.float32 and t.is_cpu for t in (x, weight, skip, bias))
     ):
         return spectral_conv(x, weight, skip, bias, gelu=gelu)
-    passes.overwrite(x, _cropped(weight, x.shape[2:], leading=True), skip, bias, gelu, "cpu")
+    passes.overwrite(x, _cropped(weight, x.shape[2:], leading=True), skip, bias, int(gelu), "cpu")
     return x
 
 

@@ -58,7 +58,9 @@ def synthesize(
     batch, channels, *_, modes, _ = spectrum.shape
     workspace = memory.empty((batch * tables.rows, _pitch(channels * modes * 2)), spectrum)
     if tables.shapes is None:
-        native.call("synthesize", tables.waves, spectrum, workspace, x, skip, bias, int(activation), out, slope)
+        native.call(
+            "synthesize", tables.waves, spectrum, workspace, x, skip, bias, int(activation), out, slope
+        )
     else:
         moments = memory.empty((batch, channels, tables.moments), spectrum)
         native.call("synthesize", tables.waves, spectrum, workspace, None, None, None, 0, moments, None)

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from picp_fast.ops import activations
 from picp_fast.ops.spectral.basis import Basis
 
 
@@ -20,16 +21,16 @@ def synthesize(
     x: Tensor | None,
     skip: Tensor | None,
     bias: Tensor | None,
-    gelu: bool,
+    activation: int,
     out: Tensor,
     slope: Tensor | None,
 ) -> None:
     z = adjoint(torch.view_as_complex(spectrum), basis).contiguous()
-    finish_block(z, x, skip, bias, gelu, out, slope)
+    finish_block(z, x, skip, bias, activation, out, slope)
 
 
 def finish_block(
-    z: Tensor, x: Tensor | None, skip: Tensor | None, bias: Tensor | None, gelu: bool, out: Tensor,
+    z: Tensor, x: Tensor | None, skip: Tensor | None, bias: Tensor | None, activation: int, out: Tensor,
     slope: Tensor | None,
 ) -> None:  # fmt: skip
     """What `synthesize` does after the transform, whose result z it overwrites."""
@@ -38,13 +39,16 @@ def finish_block(
     if bias is not None:
         z.flatten(2).add_(bias[:, None])
     if slope is not None:
-        slope.copy_(torch.ops.aten.gelu_backward(z.new_ones(()).expand_as(z), z))
-    out.copy_(torch.ops.aten.gelu_(z) if gelu else z)
+        slope.copy_(activations.slope(z, activation))
+    out.copy_(activations.apply(z, activation))
 
 
 def transform(x: Tensor, basis: Basis) -> Tensor:
     """The transform that `basis` describes, as a complex tensor `(batch, channels, *modes)`."""
-    spectrum = torch.fft.rfft(x)[..., : len(basis.frequencies[-1])]
+    if _is_lowest(basis):
+        spectrum = torch.fft.rfft(x)[..., : len(basis.frequencies[-1])]
+    else:
+        spectrum = torch.fft.fft(x).index_select(-1, _bins(basis, -1, x))
     if basis.normalized:
         spectrum = spectrum * _by_frequency(basis, x, 1 / math.prod(basis.grid), 2 / math.prod(basis.grid))
     for axis in range(-len(basis.grid), -1):
@@ -54,19 +58,29 @@ def transform(x: Tensor, basis: Basis) -> Tensor:
 
 def adjoint(spectrum: Tensor, basis: Basis) -> Tensor:
     """The adjoint of `transform`: the real part of Σ gain(k) · X[k] exp(2πi k·n / grid)."""
-    for axis in range(-len(basis.grid), -1):
+    lowest, points = _is_lowest(basis), math.prod(basis.grid)
+    if basis.normalized and not lowest:
+        spectrum = spectrum * _by_frequency(basis, spectrum.real, 1 / points, 2 / points)
+    for axis in range(-len(basis.grid), -1 if lowest else 0):
         shape = list(spectrum.shape)
         shape[axis] = basis.grid[axis]
         spectrum = spectrum.new_zeros(shape).index_copy(axis, _bins(basis, axis, spectrum), spectrum)
         spectrum = torch.fft.ifft(spectrum, dim=axis, norm="forward")
+    if not lowest:
+        return spectrum.real
     # irfft counts a bin twice unless it is its own mirror image. Those must be real: cuFFT and the
     # CPU's libraries disagree on what to do otherwise.
-    own, paired = [1 / math.prod(basis.grid)] * 2 if basis.normalized else (1, 0.5)
+    own, paired = [1 / points] * 2 if basis.normalized else (1, 0.5)
     parts = [
         part * _by_frequency(basis, part, gain, paired)
         for part, gain in ((spectrum.real, own), (spectrum.imag, 0))
     ]
     return torch.fft.irfft(torch.complex(*parts), n=basis.grid[-1], norm="forward")
+
+
+def _is_lowest(basis: Basis) -> bool:
+    """Whether the last axis keeps the first bins of a real FFT."""
+    return basis.frequencies[-1] == range(len(basis.frequencies[-1]))
 
 
 def _bins(basis: Basis, axis: int, like: Tensor) -> Tensor:

@@ -4,8 +4,8 @@ Each backend provides three steps, on spectra stored as `(batch, channels, *mode
 
 - `analyze(x, basis, gate, gated, spectrum)`: the truncated transform of x, or of `gated = x * gate`;
 - `mix(a, a_adjoint, b, b_adjoint, out)`: a matrix product over the first two axes, for each mode;
-- `synthesize(spectrum, basis, x, skip, bias, gelu, out, slope)`: the transform's adjoint, plus the 1x1
-  convolution of x and the bias, through GELU, whose slope is kept if there is a place for it.
+- `synthesize(spectrum, basis, x, skip, bias, activation, out, slope)`: the transform's adjoint, plus the 1x1
+  convolution of x and the bias, through the activation, whose slope is kept if there is a place for it.
 
 A basis for which its `takes(basis)` is false goes to full FFTs, and one with more than three axes to
 `outer.py`. The backward pass is the same three steps with the two bases exchanged.
@@ -40,12 +40,12 @@ class _Side(NamedTuple):
 
     def synthesize(
         self, spectrum: Tensor, x: Tensor, skip: Tensor | None = None, bias: Tensor | None = None,
-        gelu: bool = False, slope: Tensor | None = None,
+        activation: int = 0, slope: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
         """A field of the dtype of x."""
         out = memory.empty((*spectrum.shape[:2], *self.basis.grid), x)
         through_skip = None if skip is None else x
-        self.transforms.synthesize(spectrum, self.basis, through_skip, skip, bias, gelu, out, slope)
+        self.transforms.synthesize(spectrum, self.basis, through_skip, skip, bias, activation, out, slope)
         return out
 
 
@@ -95,26 +95,26 @@ def side(basis: Basis, kernels: ModuleType) -> _Side:
 
 def _forward(
     x: Tensor, weight: Tensor, skip: Tensor | None, bias: Tensor | None, output_grid: Sequence[int],
-    gelu: bool, listed: Sequence[int], training: bool, backend: str,
+    activation: int, listed: Sequence[int], training: bool, backend: str,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:  # fmt: skip
     plan = _plan(x.shape[2:], output_grid, weight.shape, listed, backend, x)
     spectrum = plan.source.analyze(x)
     mixed, saved = plan.mix(spectrum, False, weight, False), spectrum if training else None
     del spectrum
-    slope = memory.empty((*mixed.shape[:2], *output_grid), x) if gelu and training else None
-    return plan.target.synthesize(mixed, x, skip, bias, gelu, slope), saved, slope
+    slope = memory.empty((*mixed.shape[:2], *output_grid), x) if activation and training else None
+    return plan.target.synthesize(mixed, x, skip, bias, activation, slope), saved, slope
 
 
 def _fake_forward(x: Tensor, weight: Tensor, *arguments: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    *_, output_grid, gelu, _, training, _ = arguments
+    *_, output_grid, activation, _, training, _ = arguments
     y = x.new_empty(x.shape[0], weight.shape[1], *output_grid)
     spectrum = weight.new_empty(*x.shape[:2], *weight.shape[2:]) if training else None
-    return y, spectrum, torch.empty_like(y) if gelu and training else None
+    return y, spectrum, torch.empty_like(y) if activation and training else None
 
 
 def _backward(
     g: Tensor, x: Tensor, weight: Tensor, skip: Tensor | None, bias: Tensor | None, spectrum: Tensor,
-    slope: Tensor | None, output_grid: Sequence[int], gelu: bool, listed: Sequence[int],
+    slope: Tensor | None, output_grid: Sequence[int], activation: int, listed: Sequence[int],
     wanted: Sequence[bool], backend: str,
 ) -> Gradients:  # fmt: skip
     plan = _plan(x.shape[2:], output_grid, weight.shape, listed, backend, x)
@@ -151,32 +151,32 @@ class _Convolution(Bilinear):
 
 def _composed(
     x: Tensor, weight: Tensor, skip: Tensor | None, bias: Tensor | None, output_grid: Sequence[int],
-    gelu: bool, listed: Sequence[int], backend: str,
+    activation: int, listed: Sequence[int], backend: str,
 ) -> Tensor:  # fmt: skip
     y = _convolution(x, weight, None, bias, [x.shape[0], weight.shape[1], *output_grid], listed, backend)
     if skip is not None:
         y = y + pointwise.composed_linear(x, skip, None, backend)
-    return elementwise.gelu(y, backend) if gelu else y
+    return elementwise.activate(y, activation, backend)
 
 
-def _overwrite(x: Tensor, weight: Tensor, skip: Tensor, bias: Tensor, gelu: bool, backend: str) -> None:
+def _overwrite(x: Tensor, weight: Tensor, skip: Tensor, bias: Tensor, activation: int, backend: str) -> None:
     plan = _plan(x.shape[2:], x.shape[2:], weight.shape, (), backend, x)
     mixed = plan.mix(plan.source.analyze(x), False, weight, False)
-    plan.target.transforms.synthesize(mixed, plan.target.basis, x, skip, bias, gelu, x, None)
+    plan.target.transforms.synthesize(mixed, plan.target.basis, x, skip, bias, activation, x, None)
 
 
 overwrite = dispatch.define_layer(
     "spectral_conv_",
-    ["Tensor(a!) x", "Tensor weight", "Tensor skip", "Tensor bias", "bool gelu"],
+    ["Tensor(a!) x", "Tensor weight", "Tensor skip", "Tensor bias", "int activation"],
     "()",
     _overwrite,
     lambda *_: None,
 )
 _convolution = _Convolution("spectral_form", ["int[] listed"])
 layer = FusedLayer(
-    "spectral_conv",
+    "spectral_conv.activated",
     parameters=("Tensor weight", "Tensor? skip", "Tensor? bias"),
-    options=("SymInt[] output_grid", "bool gelu", "int[] listed"),
+    options=("SymInt[] output_grid", "int activation", "int[] listed"),
     saved=2,
     reference=reference.spectral_conv,
     composed=_composed,

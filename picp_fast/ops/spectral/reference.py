@@ -11,9 +11,8 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from picp_fast.ops import constants, dispatch
+from picp_fast.ops import activations, constants, dispatch
 from picp_fast.ops.pointwise.reference import add_bias, linear
 from picp_fast.ops.spectral import fft
 from picp_fast.ops.spectral.basis import Basis, layer_bases
@@ -29,14 +28,14 @@ def spectral_conv(
     skip: Tensor | None,
     bias: Tensor | None,
     output_grid: Sequence[int],
-    gelu: bool,
+    activation: int,
     listed: Sequence[int],
 ) -> Tensor:
     grid, modes = dispatch.shape_of(x)[2:], dispatch.shape_of(weight)[2:-1]
     source, target = layer_bases(grid, output_grid, modes, listed)
     y = synthesize(mix(analyze(x, source), weight), target)
     y = add_bias(y, bias) if skip is None else y + linear(x, skip, bias)
-    return functional.gelu(y) if gelu else y
+    return activations.apply(y, activation)
 
 
 def analyze(x: Tensor, basis: Basis) -> Tensor:

@@ -28,11 +28,11 @@ def _affine(
     out: tl.tensor, slope: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, modes: tl.tensor,
     table: tl.tensor, lines: int, steps: int,
     POINTS: tl.constexpr, WIDTH: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
-    COLUMNS: tl.constexpr, INPUT_STRIDE: tl.constexpr, OUTPUT_STRIDE: tl.constexpr, GELU: tl.constexpr,
+    COLUMNS: tl.constexpr, INPUT_STRIDE: tl.constexpr, OUTPUT_STRIDE: tl.constexpr, ACTIVATION: tl.constexpr,
     TILE_WIDTH: tl.constexpr, TILE_INPUTS: tl.constexpr, TILE_OUTPUTS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr, EXACT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """out[o, line, n] = gelu(Σ_k modes[o, line, k] table[n, k] + Σ_i weight[o, i] x[i, line, n] + bias[o]).
+    """out[o, line, n] = f(Σ_k modes[o, line, k] table[n, k] + Σ_i weight[o, i] x[i, line, n] + bias[o]).
 
     Both sums are `(points, outputs)` products, so they meet in registers. A program keeps its tiles of the
     table and the weight while it walks down `steps` lines.
@@ -83,7 +83,7 @@ def _affine(
             z += offsets
         at = (sample * OUTPUTS + output[None, :]) * POINTS + point
         inside = inside & (output < OUTPUTS)[None, :]
-        store_activated(out, slope, at, z, inside, GELU)
+        store_activated(out, slope, at, z, inside, ACTIVATION)
 
 
 @lru_cache(maxsize=256)
@@ -106,7 +106,7 @@ def affine(
     out: Tensor,
     modes: Tensor | None = None,
     table: Tensor | None = None,
-    gelu: bool = False,
+    activation: int = 0,
     slope: Tensor | None = None,
 ) -> None:
     """`modes` holds, for each line of `out`, the amplitudes of the waves in the synthesis `table`."""
@@ -128,5 +128,6 @@ def affine(
         count_tiles(lines, steps) * per_line,
         out, slope, x, weight, bias, modes, table, lines, steps,
         POINTS=points, WIDTH=width, INPUTS=inputs, OUTPUTS=outputs, COLUMNS=columns,
-        INPUT_STRIDE=input_stride, OUTPUT_STRIDE=output_stride, GELU=gelu, EXACT=exact(out), **tiles,
+        INPUT_STRIDE=input_stride, OUTPUT_STRIDE=output_stride, ACTIVATION=activation, EXACT=exact(out),
+        **tiles,
     )  # fmt: skip

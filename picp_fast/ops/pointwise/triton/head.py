@@ -1,4 +1,4 @@
-"""Two 1x1 convolutions around GELU. The hidden layer lives in registers, in both directions.
+"""Two 1x1 convolutions around an activation f. The hidden layer lives in registers, in both directions.
 
 Each kernel computes it anew, in the layout where that kernel's long sum stays within a warp. A launch takes
 as many hidden channels as one tile holds, from `FIRST` on, and adds to what the launch before it wrote.
@@ -14,9 +14,9 @@ from torch import Tensor
 
 from picp_fast.ops import launch, memory
 from picp_fast.ops.triton_math import (
+    activate,
     count_tiles,
     exact,
-    gelu,
     load_matrix,
     product,
     split,
@@ -39,12 +39,12 @@ def _locate(tile: tl.tensor, POINTS: tl.constexpr, TILE_POINTS: tl.constexpr) ->
 def _mlp(
     x: tl.tensor, w1: tl.tensor, b1: tl.tensor, w2: tl.tensor, b2: tl.tensor, residual: tl.tensor,
     gate: tl.tensor, out: tl.tensor, slope: tl.tensor, tiles: int, parts: int, FIRST: tl.constexpr,
-    GELU: tl.constexpr,
+    ACTIVATION: tl.constexpr, LAST_ACTIVATION: tl.constexpr,
     POINTS: tl.constexpr, INPUTS: tl.constexpr, HIDDEN: tl.constexpr, OUTPUTS: tl.constexpr,
     TILE_POINTS: tl.constexpr, TILE_INPUTS: tl.constexpr, TILE_HIDDEN: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr, EXACT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """out = w2 gelu(w1 x + b1) + b2, on `(points, channels)` tiles."""
+    """out = w2 f(w1 x + b1) + b2, on `(points, channels)` tiles."""
     i, h, o = tl.arange(0, TILE_INPUTS), FIRST + tl.arange(0, TILE_HIDDEN), tl.arange(0, TILE_OUTPUTS)
     first = split(load_matrix(w1, i, h, INPUTS, HIDDEN, 1, INPUTS))
     offsets = tl.load(b1 + h, h < HIDDEN, 0.0)[None, :]
@@ -54,7 +54,7 @@ def _mlp(
     for tile in range(tl.program_id(0), tiles, parts):
         sample, point = _locate(tile, POINTS, TILE_POINTS)
         inputs = load_matrix(x + sample * INPUTS * POINTS, point, i, POINTS, INPUTS, 1, POINTS)
-        hidden = gelu(product(split(inputs), first, EXACT) + offsets)[0]
+        hidden = activate(product(split(inputs), first, EXACT) + offsets, ACTIVATION)[0]
         if OUTPUTS > FEW:
             z = product(split(hidden), second, EXACT)
         else:
@@ -71,18 +71,18 @@ def _mlp(
             z += tl.load(b2 + o, o < OUTPUTS, 0.0)[None, :]
             if residual is not None:
                 z += tl.load(gate + o, o < OUTPUTS, 0.0)[None, :] * tl.load(residual + at, inside, 0.0)
-        store_activated(out, slope, at, z, inside, GELU and FIRST + TILE_HIDDEN >= HIDDEN)
+        store_activated(out, slope, at, z, inside, LAST_ACTIVATION * (FIRST + TILE_HIDDEN >= HIDDEN))
 
 
 @triton.jit(do_not_specialize=["tiles", "parts"])
 def _input_gradient(
     x: tl.tensor, w1: tl.tensor, b1: tl.tensor, w2: tl.tensor, g: tl.tensor, dx: tl.tensor,
-    tiles: int, parts: int, FIRST: tl.constexpr,
+    tiles: int, parts: int, FIRST: tl.constexpr, ACTIVATION: tl.constexpr,
     POINTS: tl.constexpr, INPUTS: tl.constexpr, HIDDEN: tl.constexpr, OUTPUTS: tl.constexpr,
     TILE_POINTS: tl.constexpr, TILE_INPUTS: tl.constexpr, TILE_HIDDEN: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr, EXACT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """dx = w1ᵀ (gelu'(w1 x + b1) · w2ᵀ g), on `(points, channels)` tiles."""
+    """dx = w1ᵀ (f'(w1 x + b1) · w2ᵀ g), on `(points, channels)` tiles."""
     i, h, o = tl.arange(0, TILE_INPUTS), FIRST + tl.arange(0, TILE_HIDDEN), tl.arange(0, TILE_OUTPUTS)
     first = split(load_matrix(w1, i, h, INPUTS, HIDDEN, 1, INPUTS))
     first_back = split(load_matrix(w1, h, i, HIDDEN, INPUTS, INPUTS, 1))
@@ -94,7 +94,7 @@ def _input_gradient(
         sample, point = _locate(tile, POINTS, TILE_POINTS)
         at = (sample * INPUTS + i[None, :]) * POINTS + point[:, None]
         inside = (point < POINTS)[:, None] & (i < INPUTS)[None, :]
-        slope = gelu(product(split(tl.load(x + at, inside, 0.0)), first, EXACT) + offsets)[1]
+        slope = activate(product(split(tl.load(x + at, inside, 0.0)), first, EXACT) + offsets, ACTIVATION)[1]
         if OUTPUTS > FEW:
             upstream = load_matrix(g + sample * OUTPUTS * POINTS, point, o, POINTS, OUTPUTS, 1, POINTS)
             gradient = product(split(upstream), second_back, EXACT)
@@ -111,6 +111,7 @@ def _input_gradient(
 def _weight_gradients(
     x: tl.tensor, w1: tl.tensor, b1: tl.tensor, w2: tl.tensor, g: tl.tensor,
     dw1: tl.tensor, db1: tl.tensor, dw2: tl.tensor, tiles: int, parts: int, FIRST: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     POINTS: tl.constexpr, INPUTS: tl.constexpr, HIDDEN: tl.constexpr, OUTPUTS: tl.constexpr,
     TILE_POINTS: tl.constexpr, TILE_INPUTS: tl.constexpr, TILE_HIDDEN: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr, EXACT: tl.constexpr,
@@ -129,7 +130,7 @@ def _weight_gradients(
     for tile in range(part, tiles, parts):
         sample, point = _locate(tile, POINTS, TILE_POINTS)
         inputs = load_matrix(x + sample * INPUTS * POINTS, i, point, INPUTS, POINTS, POINTS, 1)
-        hidden, slope = gelu(product(first, split(inputs), EXACT) + offsets)
+        hidden, slope = activate(product(first, split(inputs), EXACT) + offsets, ACTIVATION)
         if OUTPUTS > FEW:
             upstream = load_matrix(g + sample * OUTPUTS * POINTS, o, point, OUTPUTS, POINTS, POINTS, 1)
             w2_sums += product(split(hidden), split(upstream.T), EXACT)
@@ -184,26 +185,26 @@ def _plan(kernel: str, x: Tensor, w2: Tensor) -> tuple[int, int, dict[str, Any]]
     return count, min(count, resident * launch.multiprocessors(x)), sizes | tiles
 
 
-def _run(kernel: Any, plan: tuple[int, int, dict[str, Any]], *tensors: Tensor | None) -> None:
+def _run(kernel: Any, plan: tuple[int, int, dict[str, Any]], *tensors: Tensor | None, **options: int) -> None:
     count, parts, constants = plan
     for first in range(0, constants["HIDDEN"], constants["TILE_HIDDEN"]):
-        launch.launch(kernel, parts, *tensors, count, parts, FIRST=first, **constants)
+        launch.launch(kernel, parts, *tensors, count, parts, FIRST=first, **constants, **options)
 
 
 def mlp(
     x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor, residual: Tensor | None, gate: Tensor | None,
-    gelu: bool, out: Tensor, slope: Tensor | None,
+    hidden: int, last: int, out: Tensor, slope: Tensor | None,
 ) -> None:  # fmt: skip
-    count, parts, constants = _plan("forward", x, w2)
-    _run(_mlp, (count, parts, constants | {"GELU": gelu}), x, w1, b1, w2, b2, residual, gate, out, slope)
+    tensors = x, w1, b1, w2, b2, residual, gate, out, slope
+    _run(_mlp, _plan("forward", x, w2), *tensors, ACTIVATION=hidden, LAST_ACTIVATION=last)
 
 
 def mlp_backward(
-    g: Tensor, x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor, dx: Tensor | None
+    g: Tensor, x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor, hidden: int, dx: Tensor | None
 ) -> list[Tensor]:
     if dx is not None:
-        _run(_input_gradient, _plan("input", x, w2), x, w1, b1, w2, g, dx)
+        _run(_input_gradient, _plan("input", x, w2), x, w1, b1, w2, g, dx, ACTIVATION=hidden)
     _, parts, _ = plan = _plan("weights", x, w2)
     partial = [memory.empty((parts, *parameter.shape), parameter) for parameter in (w1, b1, w2)]
-    _run(_weight_gradients, plan, x, w1, b1, w2, g, *partial)
+    _run(_weight_gradients, plan, x, w1, b1, w2, g, *partial, ACTIVATION=hidden)
     return [*[sums.sum(0) for sums in partial], g.sum([0, *range(2, g.ndim)], dtype=torch.float32)]

@@ -120,13 +120,13 @@ def synthesize(
     x: Tensor | None,
     skip: Tensor | None,
     bias: Tensor | None,
-    gelu: bool,
+    activation: int,
     out: Tensor,
     slope: Tensor | None,
 ) -> None:
     *axes, last = tables(basis, out)
     modes, grid, precise = spectrum.shape[2:-1], basis.grid, exact(out)
-    bare = x is None and bias is None and not gelu
+    bare = x is None and bias is None and not activation
     for axis, leading in enumerate(axes):
         columns = 2 * math.prod(modes[axis + 1 :])
         if bare and axis == len(axes) - 1 and columns <= 64:
@@ -135,4 +135,4 @@ def synthesize(
         partial = memory.empty((*out.shape[: axis + 3], columns), spectrum)
         _expand(spectrum, leading, None, partial, modes[axis], columns, grid[axis], columns, precise)
         spectrum = partial
-    affine(x, skip, bias, out, spectrum, last.synthesis, gelu, slope)
+    affine(x, skip, bias, out, spectrum, last.synthesis, activation, slope)
