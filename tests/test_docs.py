@@ -14,7 +14,7 @@ import picp_fast as pf
 from picp_fast_cli import app
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # These have tests of their own, which run the examples and check what they give.
 RUN_ELSEWHERE = {"darcy-files.md", "reproduce.md", "your-files.md"}
 _BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)

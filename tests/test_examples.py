@@ -47,7 +47,7 @@ def test_the_darcy_example_runs_on_files_of_neuraloperators_layout(tmp_path, mon
 
 def test_the_docs_show_the_example_as_it_is():
     code = EXAMPLE.read_text().split('"""\n\n', 1)[1]
-    assert code in (ROOT / "docs" / "darcy-files.md").read_text()
+    assert code in (ROOT / "docs" / "how-to" / "darcy-files.md").read_text()
 
 
 @pytest.mark.filterwarnings("ignore:the quantile is infinite")

@@ -67,7 +67,7 @@ def test_only_the_runtime_folder_includes_headers_of_the_operating_system():
 
 
 def test_the_tests_have_kernels_to_test():
-    assert native.available(), "the install found no compiler: see docs/install.md"
+    assert native.available(), "the install found no compiler: see docs/how-to/install.md"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads ELF files")

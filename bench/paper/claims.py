@@ -64,9 +64,9 @@ def _fluids(results: Results) -> Finding:
     return text, [min(plain, padded) <= 0.01, vortex <= 0.0031]
 
 
-@_claim("Darcy with 1800 fields: 0.47%")
-def _more_fields(results: Results) -> Finding:
-    return percent(error := _error(results, "darcy, more fields")), [error <= 0.0047]
+@_claim("Darcy with 1800 samples: 0.47%")
+def _more_samples(results: Results) -> Finding:
+    return percent(error := _error(results, "darcy, more samples")), [error <= 0.0047]
 
 
 @_claim("Heat and structures: 0.03 to 0.33%")
@@ -142,7 +142,7 @@ def _modes(results: Results) -> Finding:
     return f"{percent(few)} with 8, {percent(many)} with 16", [few <= 1.1 * many, few < 0.005]
 
 
-@_claim("Darcy's error falls as N^-0.5 with the training fields, to 0.45% at 2000")
+@_claim("Darcy's error falls as N^-0.5 with the training samples, to 0.45% at 2000")
 def _scaling(results: Results) -> Finding:
     few, many = (results.row("ablations", change="training_fields", value=n)["error"] for n in (250, 2000))
     power = log(many / few) / log(8)

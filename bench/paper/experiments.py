@@ -12,7 +12,6 @@ from bench.paper.methods import METHODS, Method
 from bench.paper.presets import Preset
 from bench.paper.scenarios import CONTROLS
 from picp_fast._utils.hashes import without_addresses
-from picp_fast.scenarios import SCENARIOS
 
 HEADLINE_METHODS = "standard", "auto", "auto, corrected"
 LAMBDAS = 0.0, 0.001, 0.01, 0.1, 0.5, 1.0, 2.0, 5.0
@@ -104,8 +103,7 @@ def timings(preset: Preset) -> Iterator[Row]:
 
 
 def _bands(labels: dict[str, Any], preset: Preset, job: Job, method: Method) -> Row:
-    splits = preset.splits[SCENARIOS[job.scenario].dimensions]
-    return Row(labels, measurements.bands, job, method, splits, preset.dropout_passes)
+    return Row(labels, measurements.bands, job, method, preset.splits_of(job.scenario), preset.dropout_passes)
 
 
 EXPERIMENTS: dict[str, Callable[[Preset], Iterator[Row]]] = {

@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
 from bench.paper.results import Results
+from bench.paper.tables import spelled
 
 _MARKERS = "osD^vP"
 _SWEEPS = "modes", "width", "layers", "training_fields"
@@ -57,7 +58,7 @@ def ablations(results: Results) -> Figure:
         errors = {row["value"]: row["error"] for row in results.rows("ablations", change=name)}
         values = sorted(errors := errors | {settings[name]: base["error"]})
         axes.plot(values, [100 * errors[value] for value in values], "o-")
-        axes.set(xlabel=name.replace("_", " "), xscale="log", xticks=values)
+        axes.set(xlabel=spelled(name), xscale="log", xticks=values)
         axes.grid(alpha=0.3)
         _plain_ticks(axes)
     panels[0].set(ylabel="Darcy's test error, %", ylim=(0, 1.1 * panels[0].get_ylim()[1]))

@@ -1,4 +1,4 @@
-"""The folder of a run: the fields, models and predictions that its experiments and its workers share.
+"""The folder of a run: the samples, models and predictions that its experiments and its workers share.
 
 Each file is made once, under a lock, and appears atomically. The system frees a dead worker's locks.
 """
@@ -36,7 +36,7 @@ class Folder:
         self._verified: set[Path] = set()
 
     def held_out(self, job: Job) -> tuple[Tensor, Tensor]:
-        """The test fields, then the calibration fields."""
+        """The test samples, then the calibration samples."""
         return self._fields(job, 0, job.held_out)
 
     def model(self, job: Job) -> pf.Surrogate:
@@ -51,7 +51,7 @@ class Folder:
     def outputs(
         self, job: Job, name: str, prepare: Callable[[nn.Module], Callable[[Tensor], Tensor]]
     ) -> Tensor:
-        """What the function `prepare(model)` gives on the held-out fields, kept under `name`."""
+        """What the function `prepare(model)` gives on the held-out samples, kept under `name`."""
         path = self._home(job.name) / f"{name}.safetensors"
         with FileLock(path.with_suffix(".lock"), blocking=False):
             if not path.exists():
@@ -72,7 +72,7 @@ class Folder:
         return self.root / "models" / name
 
     def _fields(self, job: Job, start: int, stop: int) -> tuple[Tensor, Tensor]:
-        # Not the scenarios' own cache, which starts anew after any edit of the physics. Fields that differ
+        # Not the scenarios' own cache, which starts anew after any edit of the physics. Samples that differ
         # in their last bits would part every checkpoint from its data.
         path = self.root / "fields" / f"{job.scenario}-{job.resolution}-{job.data_seed}.safetensors"
         with FileLock(path.with_suffix(".lock")):
@@ -143,6 +143,6 @@ def _require_same(stored: dict[str, Tensor], fresh: dict[str, Tensor], path: Pat
         old = stored[name][:1]
         if old.shape != new.shape or (old - new).norm() > 1e-4 * new.norm():
             raise ValueError(
-                f"{path} holds other fields than its scenario now draws: give the changed scenario a new "
+                f"{path} holds other samples than its scenario now draws: give the changed scenario a new "
                 "name, or run in another folder"
             )

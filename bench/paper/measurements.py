@@ -34,7 +34,7 @@ def error(folder: Folder, job: Job) -> Figures:
 
 
 def searched_error(folder: Folder, job: Job, learning_rates: Sequence[float]) -> Figures:
-    """The error with the learning rate whose short trial does best on the calibration fields."""
+    """The error with the learning rate whose short trial does best on the calibration samples."""
     trials, scores = [], []
     for rate in learning_rates:
         trial = replace(job, learning_rate=rate, epochs=math.ceil(job.epochs / _TRIAL_SHARE))
@@ -86,7 +86,7 @@ def residual(folder: Folder, job: Job) -> Figures:
 
 
 def bands(folder: Folder, job: Job, method: Method, splits: int, passes: int) -> Figures:
-    """Means over random splits of the held-out fields into calibration and test. All methods get the same."""
+    """Means over random splits into calibration and test samples. All methods get the same splits."""
     jobs, prediction, width = method.source(folder, job, passes)
     x, y = folder.held_out(job)
     if width is not None:

@@ -15,7 +15,7 @@ ALPHA = 0.1
 
 
 class Outputs(NamedTuple):
-    """Of the held-out fields."""
+    """Of the held-out samples."""
 
     jobs: list[Job]
     prediction: Tensor

@@ -12,6 +12,7 @@ Rules: TypeAlias = Mapping[str, Changes]  # for "all", then for "1d", "2d" or "3
 
 PLANAR = ("darcy", "heat2d", "cantilever2d", "taylor-green")
 SIX = (*PLANAR, "heat3d", "cantilever3d")
+_OTHERS = tuple(name for name in SCENARIOS if name not in SIX)
 
 
 @dataclass(frozen=True)
@@ -23,9 +24,9 @@ class Preset:
     ablations: Mapping[str, Sequence[Any]]  # values to try, for a field of the job or an option of the FNO
     baselines: Mapping[str, Changes]
     learning_rates: Sequence[float] = (3e-4, 1e-3, 3e-3, 1e-2)  # to try for each baseline
-    splits: Mapping[int, int] = field(default_factory=lambda: {1: 100, 2: 100, 3: 100})  # by dimensions
+    splits: Mapping[str, int] = field(default_factory=lambda: {"all": 100})  # with the keys of Rules
     dropout_passes: int = 30
-    scenarios: Sequence[str] = (*SIX, "burgers-smooth", "burgers-shock", "vorticity")
+    scenarios: Sequence[str] = (*SIX, *_OTHERS)
     compared: Sequence[str] = PLANAR  # where all methods are compared
     without_coordinates: Sequence[str] = (*PLANAR, "heat3d")
     variants: Mapping[str, Changes] = field(default_factory=dict)  # of Darcy's own model
@@ -41,9 +42,17 @@ class Preset:
     def study_job(self) -> Job:
         return replace(self.short_job("darcy"), **self.study)
 
+    def splits_of(self, scenario: str) -> int:
+        """How often the held-out samples are split anew into calibration and test samples."""
+        return next(self.splits[key] for key in reversed(_keys(scenario)) if key in self.splits)
+
+
+def _keys(scenario: str) -> tuple[str, str, str]:
+    return "all", f"{SCENARIOS[scenario].dimensions}d", scenario
+
 
 def _ruled(job: Job, rules: Rules) -> Job:
-    for key in "all", f"{SCENARIOS[job.scenario].dimensions}d", job.scenario:
+    for key in _keys(job.scenario):
         job = replace(job, **rules.get(key, {}))
     return job
 
@@ -84,7 +93,7 @@ FULL = Preset(
         "weight_decay": (0.0,),
     },
     baselines=_baselines(width=64, basis=256, steps=15, mesh=32, epochs=[300] * 5),
-    variants={"padded": {"padding": 8}, "more fields": {"training_fields": 1800}},
+    variants={"padded": {"padding": 8}, "more samples": {"training_fields": 1800}},
 )
 _SHORT = {"epochs": 12, "learning_rate": 5e-3}
 TWO_CORES = replace(
@@ -96,13 +105,19 @@ TWO_CORES = replace(
         "heat3d": {"epochs": 45, "training_fields": 2000},  # it overfits 1000
         "cantilever3d": {"epochs": 70, "weight_decay": 0.0},  # it underfits
         "vorticity": _SHORT,
+        **dict.fromkeys(("reaction-diffusion", "shallow-water", "radiation"), _SHORT | {"epochs": 20}),
     },
     short={"all": _SHORT, "3d": {"resolution": 16, "training_fields": 1000}},
     study={},
     ablations={**FULL.ablations, "training_fields": (250, 500, 2000)},
     baselines=_baselines(width=16, basis=128, steps=15, mesh=32, epochs=[30, 20, 30, 150, 30]),
-    variants={**FULL.variants, "more fields": {**_SHORT, "training_fields": 1800, "epochs": 50}},
-    splits={1: 100, 2: 40, 3: 20},
+    variants={**FULL.variants, "more samples": {**_SHORT, "training_fields": 1800, "epochs": 50}},
+    splits={
+        "1d": 100,
+        "2d": 40,
+        "3d": 20,
+        **dict.fromkeys(("reaction-diffusion", "shallow-water", "kuramoto-sivashinsky"), 20),
+    },
 )
 _FEW = {"training_fields": 20, "calibration_fields": 100, "test_fields": 100}
 SMOKE = Preset(
@@ -110,6 +125,7 @@ SMOKE = Preset(
     main={
         "all": {**_fno(3, 8, 2), **_FEW, "resolution": 12, "epochs": 2, "learning_rate": 1e-2},
         "3d": {"resolution": 6},
+        "kuramoto-sivashinsky": {"resolution": 64},  # on 12 points its solution blows up
     },
     short={},
     study={},
@@ -117,7 +133,7 @@ SMOKE = Preset(
     baselines=_baselines(width=4, basis=8, steps=2, mesh=8, epochs=[1] * 5),
     variants={"padded": {"padding": 2}},
     learning_rates=(1e-3, 1e-2),
-    splits={1: 2, 2: 2, 3: 2},
+    splits={"all": 2},
     dropout_passes=3,
 )
 PRESETS = {preset.name: preset for preset in (SMOKE, TWO_CORES, FULL)}

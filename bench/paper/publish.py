@@ -10,7 +10,7 @@ from bench.paper.results import Results
 from bench.paper.tables import markdown
 from picp_fast._utils.files import write_atomically
 
-PAGE = Path(__file__).parents[2] / "docs" / "paper.md"
+PAGE = Path(__file__).parents[2] / "docs" / "explanation" / "paper.md"
 PUBLISHED = Path(__file__).with_name("results.json")
 _BLOCK = re.compile(r"(<!-- table: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
@@ -23,10 +23,10 @@ def filled(page: str, results: Results) -> str:
 
 
 def publish(source: Path) -> None:
-    """Copy the results into the project, and renew the tables and figures of docs/paper.md."""
+    """Copy the results into the project, and renew the tables and figures of docs/explanation/paper.md."""
     results = Results.load(source)
     write_atomically(PAGE, filled(PAGE.read_text(encoding="utf-8"), results).encode())
-    draw(results, PAGE.parent / "figures")
+    draw(results, PAGE.parents[1] / "figures")
     results.save(PUBLISHED)
 
 

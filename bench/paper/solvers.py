@@ -10,40 +10,41 @@ from bench.paper.folder import Folder
 from bench.paper.jobs import Job
 from bench.paper.measurements import Figures, error
 from bench.timing import race
-from picp_fast.physics import Diffusion, Elasticity
+from picp_fast.physics import Diffusion, Elasticity, Equation
 from picp_fast.scenarios import SCENARIOS
 from picp_fast.training import relative_l2
 
-_TIMED_POINTS, _TIMED_FIELDS = 1 << 17, 32  # in one call, at most
-_MOST_CYCLES = 20
+_TIMED_POINTS, _TIMED_SAMPLES = 1 << 17, 32  # in one call, at most
+# An Equation's cycle gains a digit, and two leave only the error of its grid.
+_MOST_CYCLES = {Diffusion: 20, Elasticity: 20, Equation: 2}
 
 
 @torch.no_grad()
 def beside_solver(folder: Folder, job: Job) -> Figures:
-    """Seconds per field: the surrogate, the scenario's generator, and multigrid at the surrogate's error."""
+    """Seconds per sample of the surrogate, the generator, and the physics' solver at the same error."""
     scenario, figures = SCENARIOS[job.scenario], error(folder, job)
     x, y = (values[: job.test_fields] for values in folder.held_out(job))
-    count = min(max(_TIMED_POINTS // y[0, 0].numel(), 1), _TIMED_FIELDS)
+    count = min(max(_TIMED_POINTS // y[0, 0].numel(), 1), _TIMED_SAMPLES)
     randoms = [np.random.default_rng(seed) for seed in range(count)]
     runs: dict[str, Run] = {
         "surrogate": partial(folder.model(job), x[:count]),
         "generator": lambda: scenario.draw(randoms, job.resolution)[1],
     }
-    if isinstance(physics := scenario.physics, Diffusion | Elasticity):
+    if isinstance(physics := scenario.physics, Diffusion | Elasticity | Equation):
         zeros = torch.zeros_like(y[:count])
-        for cycles in range(1, _MOST_CYCLES + 1):
+        for cycles in range(1, _MOST_CYCLES[type(physics)] + 1):
             solved = [physics.estimate_error(part, zeros[: len(part)], cycles) for part in x.split(count)]
             reached = relative_l2(torch.cat(solved), y).mean().item()
             if reached <= figures["error"]:
                 break
-        figures |= {"cycles": cycles, "multigrid_error": reached}
-        runs["multigrid"] = partial(physics.estimate_error, x[:count], zeros, cycles)
+        figures |= {"cycles": cycles, "solver_error": reached}
+        runs["solver"] = partial(physics.estimate_error, x[:count], zeros, cycles)
     times = race(runs, folder.device)
     return figures | {"batch": count} | {f"{name}_seconds": time / count for name, time in times.items()}
 
 
 def cole_hopf_by_fft(folder: Folder, job: Job) -> Figures:
-    """The error of fields made the usual way: φ = exp(-∫u₀ / 2ν) diffuses by FFT, and u = -2ν φ' / φ."""
+    """The error of solutions made the usual way: φ = exp(-∫u₀ / 2ν) diffuses by FFT, and u = -2ν φ' / φ."""
     x, y = (values[: job.test_fields].double().cpu() for values in folder.held_out(job))
     initial, viscosity = x[:, :1], x[:, 1:, :1]
     waves = torch.arange(job.resolution // 2 + 1, dtype=torch.float64)

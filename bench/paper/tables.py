@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-from bench.paper.jobs import Job
+from bench.paper.experiments import HEADLINE_METHODS
 from bench.paper.measurements import Figures
 from bench.paper.results import Results
 
@@ -24,15 +24,8 @@ def percent(share: float | None) -> str:
     return "" if share is None else f"{figure(100 * share)}%"
 
 
-def setting(model: Figures) -> str:
-    options = ", ".join(f"{name} {_brief(value)}" for name, value in model["options"].items())
-    schedule = "{training_fields} fields, {epochs} epochs, batch {batch_size}, rate {learning_rate:g}"
-    decay = "" if model["weight_decay"] == Job.weight_decay else f", weight decay {model['weight_decay']:g}"
-    return f"grid {model['resolution']}; {options}; {schedule.format(**model)}{decay}"
-
-
-def _brief(value: Any) -> Any:
-    return f"[{value[0]}] × {len(value)}" if isinstance(value, list) and len(set(value)) == 1 else value
+def spelled(setting: str) -> str:
+    return setting.replace("_fields", " samples").replace("_", " ")
 
 
 def relative_width(row: Figures, standard: list[Figures]) -> str:
@@ -43,62 +36,37 @@ def _minutes(results: Results, names: Iterable[str]) -> str:
     return f"{sum(results.models[name]['cpu_seconds'] for name in names) / 60:.1f}"
 
 
-def _machine(measured: Figures) -> tuple[Any, ...]:
-    return tuple(measured["hardware"][key] for key in ("processor", "device", "threads", "torch"))
-
-
-def _machines(results: Results) -> dict[tuple[Any, ...], str]:
-    """A letter for each that trained a model or timed a row."""
-    machines = dict.fromkeys(map(_machine, [*results.models.values(), *results.rows("timings")]))
-    return {machine: chr(ord("A") + index) for index, machine in enumerate(machines)}
-
-
-def _where(results: Results, measured: Figures) -> str:
-    """Follows a time, which compares only with others of the same machine."""
-    letters = _machines(results)
-    return f" on {letters[_machine(measured)]}" if len(letters) > 1 else ""
-
-
-def _cost(results: Results, row: Figures) -> str:
-    return _minutes(results, row["models"]) + _where(results, results.model(row))
-
-
 def _coverage(row: Figures) -> str:
-    return f"{100 * row['coverage']:.1f} ± {100 * row['coverage_sd'] / row['splits'] ** 0.5:.1f}"
+    return f"{100 * row['coverage']:.1f}±{100 * row['coverage_sd'] / row['splits'] ** 0.5:.1f}"
 
 
 def errors(results: Results) -> Lines:
-    yield "scenario", "setting", "training error", "test error", "CPU minutes"
+    yield "scenario", "grid", "samples", "epochs", "training error", "test error", "CPU minutes"
     for row in results.rows("errors"):
         model = results.model(row)
-        test = f"**{percent(row['error'])}** ± {100 * row['error_se']:.2g}"
-        yield row["scenario"], setting(model), percent(model["loss"]), test, _cost(results, row)
+        setting = model["resolution"], model["training_fields"], model["epochs"]
+        test = f"**{percent(row['error'])}**±{100 * row['error_se']:.2g}"
+        yield row["scenario"], *setting, percent(model["loss"]), test, _minutes(results, row["models"])
 
 
 def variety(results: Results) -> Lines:
-    yield "scenario", "setting", "random fields", "three numbers"
+    yield "scenario", "random fields", "three numbers"
     for row in results.rows("variety", control=False):
         for control in results.rows("variety", scenario=row["scenario"], control=True):
-            both = percent(row["error"]), percent(control["error"])
-            yield row["scenario"], setting(results.model(row)), *both
+            yield row["scenario"], percent(row["error"]), percent(control["error"])
 
 
 def coverage(results: Results) -> Lines:
-    yield (
-        "scenario",
-        "method",
-        "splits",
-        "coverage, %",
-        "one split's sd",
-        "interior, %",
-        "width",
-        "over `standard`",
-    )
-    for row in results.rows("coverage"):
-        standard = results.rows("coverage", scenario=row["scenario"], method="standard")
-        shares = (f"{100 * row[name]:.1f}" for name in ("coverage_sd", "interior_coverage"))
-        widths = figure(row["mean_width"]), relative_width(row, standard)
-        yield row["scenario"], row["method"], row["splits"], _coverage(row), *shares, *widths
+    """The first method's width in the scenario's units, and the others' over it."""
+    yield "scenario", "splits", *HEADLINE_METHODS, "lowest interior coverage"
+    for scenario in dict.fromkeys(row["scenario"] for row in results.rows("coverage")):
+        rows = results.rows("coverage", scenario=scenario)
+        standard, cells = results.rows("coverage", scenario=scenario, method="standard"), {}
+        for row in rows:
+            width = figure(row["mean_width"]) if row in standard else f"×{relative_width(row, standard)}"
+            cells[row["method"]] = f"{width} ({_coverage(row)})"
+        interior = f"{100 * min(row['interior_coverage'] for row in rows):.1f}"
+        yield scenario, rows[0]["splits"], *(cells.get(name, "") for name in HEADLINE_METHODS), interior
 
 
 def residuals(results: Results) -> Lines:
@@ -132,13 +100,13 @@ def method_coverage(results: Results) -> Lines:
 def method_widths(results: Results) -> Lines:
     def cell(row: Figures) -> str:
         standard = results.rows("methods", scenario=row["scenario"], method="standard")
-        return f"{relative_width(row, standard)} (CV {row['width_cv']:.2f})"
+        return f"{relative_width(row, standard)} ({row['width_cv']:.2f})"
 
     return _by_method(results, cell)
 
 
 def method_models(results: Results) -> Lines:
-    yield "scenario", "setting", "error", "of the dropout mean", "of the ensemble", "of the CQR median"
+    yield "scenario", "error", "of the dropout mean", "of the ensemble", "of the CQR median"
     for row in results.rows("methods", method="standard"):
         others = [
             "".join(
@@ -146,71 +114,64 @@ def method_models(results: Results) -> Lines:
             )
             for name in ("normalized, dropout", "normalized, ensemble", "cqr")
         ]
-        yield row["scenario"], setting(results.model(row)), percent(row["error"]), *others
+        yield row["scenario"], percent(row["error"]), *others
 
 
 def coordinates(results: Results) -> Lines:
-    yield "scenario", "setting", "with", "without", "ratio"
+    yield "scenario", "with", "without", "ratio"
     for row in results.rows("coordinates", coordinates=True):
         for blind in results.rows("coordinates", scenario=row["scenario"], coordinates=False):
             both = percent(row["error"]), percent(blind["error"])
-            yield row["scenario"], setting(results.model(row)), *both, figure(blind["error"] / row["error"])
+            yield row["scenario"], *both, figure(blind["error"] / row["error"])
 
 
 def ablations(results: Results) -> Lines:
     yield "change", "parameters", "training error", "test error", "CPU minutes"
     for row in results.rows("ablations"):
         model = results.model(row)
-        change = f"none: {setting(model)}" if row["change"] == "none" else f"{row['change']} {row['value']}"
+        change = "none" if row["change"] == "none" else f"{spelled(row['change'])} {row['value']}"
         both = percent(model["loss"]), percent(row["error"])
-        yield change, f"{row['parameters']:,}", *both, _cost(results, row)
+        yield change, f"{row['parameters']:,}", *both, _minutes(results, row["models"])
 
 
 def baselines(results: Results) -> Lines:
-    yield "model", "setting", "parameters", "training error", "test error", "over FNO", "CPU minutes + search"
+    yield "model", "parameters", "epochs", "training error", "test error", "over FNO", "CPU minutes + search"
     fno = results.rows("baselines", architecture="FNO")
     for row in results.rows("baselines"):
         model, ratio = results.model(row), figure(row["error"] / fno[0]["error"]) if fno else ""
         minutes = f"{_minutes(results, row['models'][:1])} + {_minutes(results, row['models'][1:])}"
-        measured = percent(model["loss"]), percent(row["error"]), ratio, minutes + _where(results, model)
-        yield row["architecture"], setting(model), f"{row['parameters']:,}", *measured
+        measured = percent(model["loss"]), percent(row["error"]), ratio, minutes
+        yield row["architecture"], f"{row['parameters']:,}", model["epochs"], *measured
 
 
 def burgers(results: Results) -> Lines:
-    yield "scenario", "median error of fields made by FFT", "share of them wrong by over 100%"
+    yield "scenario", "median error by FFT", "samples wrong by over 100%"
     for row in results.rows("burgers"):
         yield row["scenario"], figure(row["median_error"]), f"{row['share_wrong']:.0%}"
 
 
 def timings(results: Results) -> Lines:
-    yield (
-        "scenario",
-        "surrogate: error",
-        "ms",
-        "multigrid: cycles",
-        "error",
-        "ms",
-        "generator: ms",
-        "fields to break even",
-    )
+    yield "scenario", "surrogate", "solver", "solver's error", "generator", "samples to break even"
     for row in results.rows("timings"):
-        seconds = [row.get(f"{name}_seconds") for name in ("surrogate", "multigrid", "generator")]
-        ours, multigrid, generator = (figure(value and 1e3 * value) for value in seconds)
-        model, saved = results.model(row), min(filter(None, seconds[1:])) - row["surrogate_seconds"]
-        cost = (
-            model["cpu_seconds"] / model["hardware"]["threads"]
-            + model["training_fields"] * row["generator_seconds"]
+        ours, generator, solver = (
+            row["surrogate_seconds"],
+            row["generator_seconds"],
+            row.get("solver_seconds"),
         )
-        even = figure(float(f"{cost / saved:.2g}")) if saved > 0 else "never"
-        solver = row.get("cycles", ""), percent(row.get("multigrid_error")), multigrid
-        yield row["scenario"], percent(row["error"]), ours + _where(results, row), *solver, generator, even
+        rival = min(solver, generator) if solver and row["solver_error"] <= row["error"] else generator
+        model = results.model(row)
+        cost = model["cpu_seconds"] / model["hardware"]["threads"] + model["training_fields"] * generator
+        even = figure(float(f"{cost / (rival - ours):.2g}")) if rival > ours else "never"
+        times = [figure(seconds and 1e3 * seconds) for seconds in (ours, solver, generator)]
+        yield row["scenario"], *times[:2], percent(row.get("solver_error")), times[2], even
 
 
 def hardware(results: Results) -> Lines:
-    yield "preset", "machine", "processor", "device", "threads", "torch", "models", "CPU minutes of training"
-    for machine, letter in _machines(results).items():
-        names = [name for name, model in results.models.items() if _machine(model) == machine]
-        yield results.preset, letter, *machine, len(names), _minutes(results, names)
+    keys = "processor", "device", "threads", "torch"
+    yield "preset", *keys, "models", "CPU minutes of training"
+    models = results.models
+    cells = [", ".join(sorted({str(model["hardware"][key]) for model in models.values()})) for key in keys]
+    yield results.preset, *cells, len(models), _minutes(results, models)
 
 
 TABLES: dict[str, Callable[[Results], Lines]] = {

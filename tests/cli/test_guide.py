@@ -6,7 +6,7 @@ import h5py
 
 from tests.cli.support import picp
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[2] / "docs" / "how-to"
 
 
 def test_the_guide_leads_from_an_hdf5_file_to_bands_that_cover(tmp_path, monkeypatch, capsys):

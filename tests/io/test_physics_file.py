@@ -123,6 +123,6 @@ def test_another_encoding_is_named(tmp_path):
 
 
 def test_the_docs_example(tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "commands.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "reference" / "commands.md").read_text("utf-8")
     beam = read(tmp_path, page.split("```toml")[1].split("```")[0])
     assert beam.boundary["x+"] == pf.Neumann((0.0, pf.Channel(1)))

@@ -21,7 +21,7 @@ def _own_tables():
 
 
 def test_the_documented_method_and_scenario(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "reproduce.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "how-to" / "reproduce.md").read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {})
     standard, ours = names["results"].rows("methods", scenario="contrast")

@@ -7,7 +7,7 @@ from PIL import Image
 from bench.paper import Results
 from bench.paper.claims import claims
 from bench.paper.publish import PAGE, PUBLISHED, filled
-from bench.paper.tables import errors, markdown
+from bench.paper.tables import markdown, timings
 
 TEXT, RESULTS = PAGE.read_text(encoding="utf-8"), Results.load(PUBLISHED)
 
@@ -35,13 +35,13 @@ def test_a_verdict_follows_the_figures(error, verdict):
     assert next(line[2] for line in claims(with_error(error)) if line[0].startswith("Darcy: 1.0%")) == verdict
 
 
-def test_a_time_names_its_machine_where_there_are_several():
-    row = RESULTS.row("errors")
-    model = RESULTS.model(row) | {"cpu_seconds": 90}
-    other = model | {"hardware": model["hardware"] | {"threads": 64}}
-    for models, cell in ({"it": model}, "1.5"), ({"other": other, "it": model}, "1.5 on B"):
-        _, line = errors(Results("mine", {"errors": [row | {"models": ["it"]}]}, models))
-        assert line[-1] == cell
+@pytest.mark.parametrize(("solver_error", "samples"), [(0.005, "never"), (0.02, "55,000")])
+def test_a_surrogate_must_beat_a_solver_only_if_that_is_as_accurate(solver_error, samples):
+    model = {"cpu_seconds": 104, "training_fields": 2000, "hardware": {"threads": 1}}
+    seconds = {"surrogate_seconds": 1e-3, "solver_seconds": 5e-4, "generator_seconds": 3e-3}
+    row = {"scenario": "mine", "models": ["it"], "error": 0.01, "solver_error": solver_error} | seconds
+    _, line = timings(Results("mine", {"timings": [row]}, {"it": model}))
+    assert line[-1] == samples
 
 
 def test_a_name_stays_in_its_cell():

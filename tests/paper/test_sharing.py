@@ -26,7 +26,7 @@ def test_the_full_preset_goes_on_from_two_cores():
     small, full = (
         {row.key for row in titled_rows(PRESETS[n], "^errors").values()} for n in ("two-cores", "full")
     )
-    assert len(small & full) == 7  # all but 3D, the vorticity, and Darcy with more fields
+    assert len(small & full) == 8  # those that have the paper's model and schedule
 
 
 def test_a_worker_passes_a_locked_model_and_comes_back(tmp_path):
@@ -73,7 +73,7 @@ def test_a_changed_scenario_is_refused(tmp_path, monkeypatch):
     heat = SCENARIOS["heat2d"]
     doubled = replace(heat, draw=lambda *arguments: [2 * part for part in heat.draw(*arguments)])
     monkeypatch.setitem(SCENARIOS, "heat2d", doubled)
-    with pytest.raises(ValueError, match="other fields than its scenario now draws"):
+    with pytest.raises(ValueError, match="other samples than its scenario now draws"):
         run(SMOKE, tmp_path, "^residuals: heat2d")
 
 

@@ -18,7 +18,9 @@ SMOKE = PRESETS["smoke"]
 def test_every_row_is_measured_and_reported(smoke, smoke_folder, command):
     assert sum(map(len, smoke.experiments.values())) == len(titled_rows(SMOKE))
     assert "todo" not in command("smoke", "--out", smoke_folder, "--list").output
-    assert "| darcy | auto, corrected |" in (smoke_folder / "smoke" / "report.md").read_text(encoding="utf-8")
+    report = (smoke_folder / "smoke" / "report.md").read_text(encoding="utf-8")
+    assert all(f"| {name} | 2 |" in report for name in SCENARIOS)
+    assert list(PRESETS["two-cores"].scenarios) == list(SMOKE.scenarios)
     assert len([*(smoke_folder / "smoke").glob("*.png")]) == 3
     for model in smoke.models.values():
         assert model["wall_seconds"] >= 0
@@ -41,7 +43,7 @@ def test_calibrated_methods_cover_and_the_others_need_not(smoke):
     assert all(row["coverage"] < 0.5 for row in smoke.rows("methods", calibrated=False))
 
 
-def test_the_error_is_that_of_fields_which_were_not_trained_on(smoke, smoke_folder):
+def test_the_error_is_that_of_samples_which_were_not_trained_on(smoke, smoke_folder):
     job, row = SMOKE.main_job("heat2d"), smoke.row("errors", scenario="heat2d")
     model = pf.Surrogate.load(smoke_folder / "models" / row["models"][0] / "model.safetensors")
     x, y = SCENARIOS["heat2d"].generate(220, resolution=job.resolution)
@@ -100,8 +102,8 @@ def test_trials_that_tie_choose_their_middle_rate(errors, rate):
 
 def test_multigrid_is_timed_at_the_surrogate_s_error(smoke):
     row = smoke.row("timings", scenario="cantilever3d")
-    assert 0 < row["multigrid_error"] <= row["error"]
-    assert row["multigrid_seconds"] > 0
+    assert 0 < row["solver_error"] <= row["error"]
+    assert row["solver_seconds"] > 0
 
 
 @pytest.mark.parametrize("arguments", [["-k", "nothing"], ["-k", "("], ["--device", "abacus"]])
