@@ -114,7 +114,7 @@ def test_a_forced_backend_keeps_its_kernels_in_a_program():
     model, x = small_fno(), torch.randn(2, 2, 8, 8)
     with pf.backend("cpu"):
         program = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("batch")}])
-    assert torch.ops.picp_fast.spectral_conv.default in {node.target for node in program.graph.nodes}
+    assert torch.ops.picp_fast.spectral_conv.activated in {node.target for node in program.graph.nodes}
     assert_agrees_at_any_batch(program.module(), model, x)
 
 

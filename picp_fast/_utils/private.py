@@ -7,6 +7,7 @@ answer, which turns a shortcut off. A missing name costs speed, and never the im
 import pkgutil
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -37,6 +38,7 @@ EXTENSION_FILE: str | None = _find("torch._C:__file__")  # a library that links 
 
 any_autocast_enabled: Callable[[], bool] = _find("torch._C:_is_any_autocast_enabled", _perhaps)
 is_legacy_batched: Callable[[Tensor], bool] = _find("torch._C:_functorch.is_legacy_batchedtensor", _perhaps)
+profiler_enabled: Callable[[], bool] = _find("torch._C:_autograd._profiler_enabled", _perhaps)
 _dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", _perhaps)
 _function_mode_enabled = _find("torch._C:_is_torch_function_mode_enabled", _perhaps)
 _functorch_active = _find("torch._C:_are_functorch_transforms_active", _perhaps)
@@ -50,6 +52,12 @@ _set_forward_mode = _find("torch.autograd.forward_ad:_set_fwd_grad_enabled")
 def modes_active() -> bool:
     """Whether a `TorchDispatchMode` or a `TorchFunctionMode` sees this thread's operations."""
     return bool(_dispatch_modes() or _function_mode_enabled())
+
+
+_precision_of = _find(
+    "torch._C:_get_fp32_precision_getter", lambda *_: torch.backends.cuda.matmul.fp32_precision
+)
+matmul_precision: Callable[[], str] = partial(_precision_of, "cuda", "matmul")  # "tf32" if that is allowed
 
 
 def transforms_active() -> bool:
@@ -97,6 +105,16 @@ def has_hooks(module: nn.Module) -> bool:
         return bool(forward or module._backward_hooks or module._backward_pre_hooks)
     except AttributeError:
         return True
+
+
+def member(module: nn.Module, name: str) -> Any:
+    """A module's parameter or submodule. `getattr` first fails to find it, which takes ten times as long."""
+    attributes = module.__dict__
+    if name not in attributes:
+        for table in "_parameters", "_modules":
+            if name in (members := attributes.get(table, ())):
+                return members[name]
+    return getattr(module, name)
 
 
 # Recording a call's operations, for `accelerate`. Nothing below may be called unless `CAN_RECORD`.

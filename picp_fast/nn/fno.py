@@ -1,22 +1,22 @@
 """The Fourier Neural Operator of Li et al., on fused blocks."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from picp_fast import ops
 from picp_fast._utils.checks import checked_count
+from picp_fast._utils.private import member
+from picp_fast.nn import network
 from picp_fast.nn.dropout import Dropout
 from picp_fast.nn.fusion import is_bare, parameters_of, pointwise
 from picp_fast.nn.padding import Padding, Points, checked_padding
 from picp_fast.nn.resampling import checked_shape, resampled
 from picp_fast.nn.spectral_conv import SpectralConv, checked_modes
 from picp_fast.ops import dispatch
-from picp_fast.ops.layer import check_field, without_autocast
-from picp_fast.ops.spectral import consuming_block, factorized_conv
+from picp_fast.ops.layer import check_field
 
 HEAD_WIDTH = 128
 _STATE = "_extra_state"  # the key under which torch's tools expect what is neither parameter nor buffer
@@ -39,36 +39,22 @@ class FourierBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if weights := self.fusable_weights():
-            return self.fused(x, *weights)
-        y = self.spectral(x) + pointwise(self.skip, x)
-        return self._dropped(functional.gelu(y) if self.gelu else y)
+            y = network.block(x, network.Block(weights, self.form(dropout=None)))
+        else:
+            y = self.spectral(x) + pointwise(self.skip, x)
+            y = functional.gelu(y) if self.gelu else y
+        return y if self.dropout is None else self.dropout(y)
 
     def fusable_weights(self) -> tuple[Tensor, ...] | None:
         """The spectral weight, the skip's and its bias, if neither module needs to be called."""
-        spectral = parameters_of(self.spectral, SpectralConv, "weight")
-        skip = parameters_of(self.skip, nn.Linear, "weight", "bias")
+        spectral = parameters_of(member(self, "spectral"), SpectralConv, "weight")
+        skip = parameters_of(member(self, "skip"), nn.Linear, "weight", "bias")
         return spectral and skip and spectral + skip
 
-    def fused(
-        self, x: Tensor, weight: Tensor, skip: Tensor, bias: Tensor, *, lift: Tensor | None = None,
-        consume: bool = False,
-    ) -> Tensor:  # fmt: skip
-        """The block as one op. With `consume`, the result may overwrite x.
-
-        Given `lift`, a matrix `(width, channels)`, this is the block applied to `lift · x`. Both branches
-        are linear, so the lift moves into their weights. The block then transforms a few channels and not
-        `width` of them, and the lifted field never exists.
-        """
-        if lift is not None:
-            with without_autocast(x):
-                weight, skip = ops.linear(weight.unsqueeze(0), lift.T).squeeze(0), skip @ lift
-        if (spectral := self.spectral).factorized:
-            return self._dropped(factorized_conv(x, weight, skip, bias, modes=spectral.modes, gelu=self.gelu))
-        block = consuming_block if consume else ops.spectral_conv
-        return self._dropped(block(x, weight, skip, bias, gelu=self.gelu))
-
-    def _dropped(self, y: Tensor) -> Tensor:
-        return y if self.dropout is None else self.dropout(y)
+    def form(self, dropout: float | None) -> network.Form:
+        """What the block does with its weights."""
+        spectral = member(self, "spectral")
+        return network.Form(self.gelu, spectral.modes if spectral.factorized else None, dropout)
 
 
 class FNO(nn.Module):
@@ -158,20 +144,37 @@ class FNO(nn.Module):
         check_field(x, self.in_channels, axes=len(self.modes))
         shape = None if output_shape is None else checked_shape(output_shape, len(self.modes))
         margins = self._margins(dispatch.shape_of(x)[2:])
-        first, *others = cast(Iterable[FourierBlock], self.blocks)
-        weights = _weights_if_unobserved(first)
-        if weights and (lift := parameters_of(self.lift, nn.Linear, "weight", "bias")):
-            # A channel of ones carries the lift's bias, and becomes zeros in the padding.
-            matrix = torch.cat([lift[0], lift[1].unsqueeze(1)], dim=1)
-            h = first.fused(_padded(self._features(x, x.new_ones(())), margins), *weights, lift=matrix)
+        lift, hidden, output = (
+            parameters_of(member(self, name), nn.Linear, "weight", "bias")
+            for name in ("lift", "hidden", "output")
+        )
+        blocks = [_fused(block) for block in member(self, "blocks")]
+        if lift and hidden and output and all(blocks):
+            y = network.run(
+                x, lift, cast(list[network.Block], blocks), hidden + output, self.coordinates, margins
+            )
         else:
-            h = first(_padded(pointwise(self.lift, self._features(x)), margins))
-        for block in others:
-            private = bool(weights)  # whether no hook and no user's module can have kept h
-            weights = _weights_if_unobserved(block)
-            h = block.fused(h, *weights, consume=private) if weights else block(h)
-        y = self._head(_padded(h, [-margin for margin in margins]))
+            y = self._calling_layers(x, margins)
         return y if shape is None else resampled(y, shape, periodic=not any(margins))
+
+    def _calling_layers(self, x: Tensor, margins: Sequence[int]) -> Tensor:
+        """`network.fno`, for a model in which some layers have to be called. The others stay fused."""
+        first, *others = self.blocks
+        fused = _fused(first)
+        if fused and (lift := parameters_of(self.lift, nn.Linear, "weight", "bias")):
+            h = network.lifted_block(x, lift, fused, self.coordinates, margins)
+        else:
+            h = first(network.padded(pointwise(self.lift, network.features(x, self.coordinates)), margins))
+        for block in others:
+            private = bool(fused)  # whether no hook and no user's module can have kept h
+            fused = _fused(block)
+            h = network.block(h, fused, consume=private) if fused else block(h)
+        h = network.padded(h, [-margin for margin in margins])
+        hidden = parameters_of(self.hidden, nn.Linear, "weight", "bias")
+        output = parameters_of(self.output, nn.Linear, "weight", "bias")
+        if hidden and output:
+            return ops.mlp(h, *hidden, *output)
+        return pointwise(self.output, functional.gelu(pointwise(self.hidden, h))).contiguous()
 
     def _margins(self, grid: Sequence[int]) -> list[int]:
         """The points of padding on each axis, or none at all."""
@@ -181,24 +184,6 @@ class FNO(nn.Module):
             return []
         fractions = padding if isinstance(padding, tuple) else [padding] * len(grid)
         return [round(fraction * size) for fraction, size in zip(fractions, grid, strict=True)]
-
-    def _features(self, x: Tensor, *constants: Tensor) -> Tensor:
-        """x, its coordinates, and a channel for each constant."""
-        grid, extras = dispatch.shape_of(x)[2:], []
-        for axis, size in enumerate(grid if self.coordinates else []):
-            if isinstance(size, int):
-                positions = torch.linspace(0, 1 - 1 / size, size, dtype=x.dtype, device=x.device)
-            else:  # linspace would fix the size in an export for any grid
-                positions = (torch.arange(size, device=x.device) / size).to(x.dtype)
-            extras.append(positions.view(size, *[1] * (len(grid) - 1 - axis)))
-        return torch.cat([x, *[t.expand(x.shape[0], 1, *grid) for t in (*extras, *constants)]], dim=1)
-
-    def _head(self, h: Tensor) -> Tensor:
-        hidden = parameters_of(self.hidden, nn.Linear, "weight", "bias")
-        output = parameters_of(self.output, nn.Linear, "weight", "bias")
-        if hidden and output:
-            return ops.mlp(h, *hidden, *output)
-        return pointwise(self.output, functional.gelu(pointwise(self.hidden, h))).contiguous()
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         super()._save_to_state_dict(state, prefix, *rest)
@@ -220,12 +205,11 @@ class FNO(nn.Module):
             self._points = self._points and self._points.loaded(None)
 
 
-def _weights_if_unobserved(block: nn.Module) -> tuple[Tensor, ...] | None:
-    """A block's weights, if nothing can see what enters or leaves it."""
-    if is_bare(block, FourierBlock) and (block.dropout is None or is_bare(block.dropout, Dropout)):
-        return block.fusable_weights()
+def _fused(block: nn.Module) -> network.Block | None:
+    """A block as plain data, if nothing can see what enters or leaves it."""
+    if not is_bare(block, FourierBlock):
+        return None
+    dropout = member(block, "dropout")
+    if (dropout is None or is_bare(dropout, Dropout)) and (weights := block.fusable_weights()):
+        return network.Block(weights, block.form(dropout.p if dropout and dropout.training else None))
     return None
-
-
-def _padded(x: Tensor, margins: Sequence[int]) -> Tensor:
-    return functional.pad(x, [n for margin in reversed(margins) for n in (0, margin)]) if margins else x

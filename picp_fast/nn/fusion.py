@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from picp_fast import ops
-from picp_fast._utils.private import has_global_hooks, has_hooks
+from picp_fast._utils.private import has_global_hooks, has_hooks, member
 
 Kind = TypeVar("Kind", bound=nn.Module)
 
@@ -23,7 +23,7 @@ def parameters_of(module: nn.Module, kind: type[nn.Module], *names: str) -> tupl
     """The named parameters of a bare module, unless one is absent or, say, quantized or sharded."""
     if not is_bare(module, kind):
         return None
-    tensors = tuple([getattr(module, name) for name in names])
+    tensors = tuple([member(module, name) for name in names])
     for tensor in tensors:
         # An export replaces all tensors with fake ones.
         if type(tensor) not in (nn.Parameter, Tensor) and (

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from picp_fast._utils import private
 from picp_fast._utils.threads import in_new_thread
 from picp_fast.ops import dispatch
 
@@ -22,7 +21,7 @@ def tables(build: Builder, key: Hashable, x: Tensor) -> list[Tensor]:
 
     Where a stored tensor would not do, in torch.compile and among fake tensors, each call builds its own.
     """
-    if torch.compiler.is_dynamo_compiling() or (private.modes_active() and not dispatch.exporting()):
+    if torch.compiler.is_dynamo_compiling() or (dispatch.modes_active() and not dispatch.exporting()):
         return build(key, x.dtype, x.device)
     return used_on(x, _stored(build, key, x.dtype, x.device))
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 from picp_fast._utils import private
-from picp_fast.ops import native
+from picp_fast.ops import native, recording
 
 Backend = Literal["reference", "cpu", "triton"]
 
@@ -56,6 +56,11 @@ def backend(name: Backend) -> Iterator[None]:
         yield
     finally:
         _forced.name = previous
+
+
+def forced() -> Backend | None:
+    """The backend that this thread has forced, if any."""
+    return _forced.name
 
 
 def choose(
@@ -165,8 +170,18 @@ def _import(module: str) -> ModuleType:
     return importlib.import_module(f"picp_fast.ops.{module}")
 
 
-_PLAIN = Tensor, torch.nn.Parameter
+PLAIN = Tensor, torch.nn.Parameter
 _is_batched = private.is_legacy_batched
+
+
+def modes_active() -> bool:
+    """Whether a mode of torch's sees this thread's operations. Our own recorder, alone, does not count."""
+    return private.modes_active() and not recording.active()
+
+
+def unwatched() -> bool:
+    """Whether no compiler, tracer, mode or profiler expects to see the registered ops."""
+    return not (torch.compiler.is_compiling() or modes_active() or is_tracing() or private.profiler_enabled())
 
 
 def unobserved(*values: Tensor | float | None, constant: bool = False) -> bool:
@@ -174,13 +189,13 @@ def unobserved(*values: Tensor | float | None, constant: bool = False) -> bool:
 
     To be `constant` too, none may need a gradient.
     """
-    if torch.compiler.is_compiling() or private.modes_active() or is_tracing():
+    if torch.compiler.is_compiling() or modes_active() or is_tracing():
         return False
     constant = constant and torch.is_grad_enabled()
     for t in values:
         if t is None or isinstance(t, (float, int)):
             continue
-        if type(t) not in _PLAIN or (constant and t.requires_grad) or t.is_neg() or _is_batched(t):
+        if type(t) not in PLAIN or (constant and t.requires_grad) or t.is_neg() or _is_batched(t):
             return False
     return True
 

@@ -1,8 +1,9 @@
 """Launches Triton kernels on the device and current stream of their tensors."""
 
 import inspect
-from collections.abc import Hashable, Sequence
-from functools import cache
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,13 +11,14 @@ import triton
 from torch import Tensor
 
 from picp_fast._utils import private
+from picp_fast.ops import recording
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 # Stated, since Triton's default will change, and the kernels were checked and timed with fused multiply-adds.
 _OPTIONS = {"enable_fp_fusion": True}
 
-_compiled: dict[Hashable, tuple[Any, list[Any]]] = {}
+_compiled: dict[Hashable, Any] = {}
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:
@@ -28,29 +30,52 @@ def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> Non
     if programs <= 0:
         return
     if INTERPRETED:
-        kernel[(programs,)](*arguments, **constants)
+        recording.step(partial(kernel[(programs,)], **constants), *arguments)
         return
-    device = arguments[0].get_device()
-    if device != private.current_cuda_device():
-        with torch.cuda.device(device):
-            launch(kernel, programs, *arguments, **constants)
-        return
-
     names, narrow = _parameters(kernel.fn)
     for index in narrow:
         if arguments[index] >= 2**31:  # Triton would wrap it, silently
             raise OverflowError(
                 f"the tensor is too large: {arguments[index]:,} {names[index]} need more than 32 bits"
             )
-    # Triton's whole launch takes as long as a small layer's kernels. Only its key is needed every time.
-    key = private.triton_key(kernel, device, arguments, constants)
-    if found := _compiled.get(key):
-        values = [value.data_ptr() if isinstance(value, Tensor) else value for value in arguments]
-        found[0][programs, 1, 1](*values, *found[1], stream=private.current_cuda_stream(device))
-        return
-    compiled = _compile_and_run(kernel, programs, arguments, constants)
+    device = arguments[0].get_device()
+    with _made_current(device):
+        # Triton's whole launch takes as long as a small layer's kernels. Only its key is needed every time.
+        key = private.triton_key(kernel, device, arguments, constants)
+        compiled = _compiled.get(key)
+        if compiled is not None:
+            start = _starter(
+                compiled[programs, 1, 1], device, [constants[n] for n in names[len(arguments) :]]
+            )
+            recording.step(start, *arguments, convert=Tensor.data_ptr)
+            return
+    recording.step(partial(_start_through_triton, kernel, programs, constants, key), *arguments)
+
+
+def _made_current(device: int) -> AbstractContextManager[Any]:
+    return nullcontext() if device == private.current_cuda_device() else torch.cuda.device(device)
+
+
+def _starter(run: Callable[..., None], device: int, constants: Sequence[Any]) -> Callable[..., None]:
+    """What launches a compiled kernel, given addresses for tensors, on the stream that is current then."""
+
+    def start(*values: Any) -> None:
+        if device == private.current_cuda_device():
+            run(*values, *constants, stream=private.current_cuda_stream(device))
+        else:
+            with torch.cuda.device(device):
+                run(*values, *constants, stream=private.current_cuda_stream(device))
+
+    return start
+
+
+def _start_through_triton(
+    kernel: Any, programs: int, constants: dict[str, Any], key: Hashable, *arguments: Any
+) -> None:
+    with _made_current(arguments[0].get_device()):
+        compiled = _compile_and_run(kernel, programs, arguments, constants)
     if key is not None:
-        _compiled[key] = compiled, [constants[name] for name in names[len(arguments) :]]
+        _compiled[key] = compiled
 
 
 @cache

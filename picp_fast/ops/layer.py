@@ -1,14 +1,16 @@
 """What the fused layers share: checks of dtype and device, autocast, registration and autograd."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from itertools import compress
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from picp_fast._utils import private
-from picp_fast.ops import dispatch
+from picp_fast.ops import dispatch, plans
+from picp_fast.ops.plans import PlannedOp
 
 Gradients = Sequence[Tensor | None]
 
@@ -40,41 +42,60 @@ class FusedLayer:
         fake: Callable[..., Any],
         backward: Callable[..., Gradients],
     ) -> None:
-        self._reference, self._composed, self._backward = reference, composed, backward
+        self._reference, self._composed = reference, composed
         self._tensors, self._saved = 1 + len(parameters), saved
         inputs = ["Tensor x", *parameters]
         extras = [f"Tensor? saved_{index}" for index in range(saved)]
         results = ", ".join(["Tensor", *["Tensor?"] * saved])
-        self._forward_op = dispatch.define_layer(
-            name, [*inputs, *options, "bool training"], f"({results})", forward, fake
-        )
-        self._backward_op = dispatch.define_layer(
+        self._forward = PlannedOp(name, inputs, [*options, "bool training"], f"({results})", forward, fake)
+        self._backward = PlannedOp(
             f"{name.partition('.')[0]}_backward",
-            ["Tensor g", *inputs, *extras, *options, "bool[] wanted"],
+            ["Tensor g", *inputs, *extras],
+            [*options, "bool[] wanted"],
             "Tensor[]",
-            self._wanted_gradients,
+            lambda *arguments: list(compress(backward(*arguments), arguments[-2])),
             self._fake_gradients,
         )
         torch.library.register_autograd(
-            self._forward_op, self._differentiate, setup_context=self._remember, lib=dispatch.LIBRARY
+            self._forward.op, self._differentiate, setup_context=self._remember, lib=dispatch.LIBRARY
         )
+        # The same rules, without the dispatcher, which takes longer than a small layer does.
+        self._function = autograd_function(name, forward=self._run_and_remember, backward=self._differentiate)
 
-    def __call__(self, x: Tensor, parameters: Sequence[Tensor | None], *options: Any) -> Tensor:
+    def __call__(self, x: Tensor, parameters: Sequence[Tensor | None], *options: Hashable) -> Tensor:
+        backend, tensors = dispatch.choose(x, transformable=True), (x, *parameters)
+        if backend != "reference" and _need_no_conversion(tensors):
+            return self._on_kernels(tensors, options, backend)
         dtype = result_dtype(x, parameters)
-        backend = dispatch.choose(x, transformable=True)
         precise = torch.promote_types(dtype, torch.float32)
         parameters = [p if p is None else _converted(p, precise) for p in parameters]
         x = _converted(x, dtype if backend == "triton" else precise)
         with without_autocast(x):
-            if backend == "reference" or x.shape[0] == 0:
+            if backend == "reference":
                 return self._reference(x.to(precise), *parameters, *options).to(dtype)
-            if dispatch.transforms_active():
-                return self._composed(x, *parameters, *options, backend).to(dtype)
-            training = torch.is_grad_enabled() and any(
-                t is not None and t.requires_grad for t in (x, *parameters)
-            )
-            results = self._forward_op(x, *parameters, *options, training, backend)
-        return _converted(results[0] if self._saved else results, dtype)
+            return _converted(self._on_kernels((x, *parameters), options, backend), dtype)
+
+    def _on_kernels(self, tensors: tuple[Any, ...], options: tuple[Hashable, ...], backend: str) -> Tensor:
+        training, x = plans.needs_gradient(tensors), tensors[0]
+        if run := self._forward.planned(tensors, *options, training, backend):
+            if training:
+                return cast(Tensor, self._function.apply(*tensors, run, options, backend))
+            results = run(*tensors)
+        elif x.shape[0] == 0:
+            return self._reference(x.float(), *tensors[1:], *options)
+        elif dispatch.transforms_active():
+            return self._composed(*tensors, *options, backend)
+        else:
+            results = self._forward.op(*tensors, *options, training, backend)
+        return cast(Tensor, results[0] if self._saved else results)
+
+    def _run_and_remember(self, ctx: Any, *arguments: Any) -> Any:
+        *tensors, run, ctx.options, ctx.backend = arguments
+        y, *saved = run(*tensors) if self._saved else [run(*tensors)]
+        ctx.save_for_backward(*tensors, *saved)
+        ctx.set_materialize_grads(False)
+        ctx.training = True
+        return y
 
     def _remember(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         *ctx.options, ctx.training, ctx.backend = inputs[self._tensors :]
@@ -91,10 +112,10 @@ class FusedLayer:
         # A graph that was traced for inference saved nothing.
         batched = not torch.compiler.is_compiling() and private.is_legacy_batched(g)
         if ctx.training and not (torch.is_grad_enabled() or dispatch.transforms_active() or batched):
-            gradients = iter(self._backward_op(g, *tensors, *ctx.options, wanted, ctx.backend))
+            gradients = iter(self._backward((g, *tensors), *ctx.options, wanted, ctx.backend))
         else:
             gradients = iter(self._composed_gradients(g, tensors[: self._tensors], ctx, wanted))
-        return tuple(next(gradients) if need else None for need in needed)
+        return tuple([next(gradients) if need else None for need in needed])
 
     def _composed_gradients(
         self, g: Tensor, inputs: Sequence[Any], ctx: Any, wanted: Sequence[bool]
@@ -108,12 +129,24 @@ class FusedLayer:
         chosen = [t for t, want in zip(inputs, wanted, strict=True) if want]
         return torch.autograd.grad(y, chosen, g, create_graph=create_graph)
 
-    def _wanted_gradients(self, *arguments: Any) -> list[Tensor | None]:
-        return [t for t, want in zip(self._backward(*arguments), arguments[-2], strict=True) if want]
-
     def _fake_gradients(self, g: Tensor, *arguments: Any) -> list[Tensor]:
         inputs, wanted = arguments[: self._tensors], arguments[-2]
         return [t.new_empty(t.shape) for t, want in zip(inputs, wanted, strict=True) if want]
+
+
+def autograd_function(name: str, **rules: Callable[..., Any]) -> Any:
+    """A `torch.autograd.Function` with these static methods."""
+    methods = {rule: staticmethod(body) for rule, body in rules.items()}
+    return type(name.partition(".")[0], (torch.autograd.Function,), methods)
+
+
+def _need_no_conversion(tensors: tuple[Any, ...]) -> bool:
+    """Whether all are float32 and on one device, with autocast off."""
+    device = tensors[0].device
+    for t in tensors:
+        if t is not None and (t.dtype != torch.float32 or t.device != device):
+            return False
+    return not private.any_autocast_enabled()
 
 
 def _autocast_enabled(x: Tensor) -> bool:

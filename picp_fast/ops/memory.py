@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from picp_fast.ops import native
+from picp_fast.ops import native, recording
 
 _SMALLEST_POOLED = 1 << 17  # below this, malloc keeps its pages
 
@@ -20,7 +20,13 @@ def empty(shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) 
     dtype = dtype or like.dtype
     size = math.prod(shape) * dtype.itemsize if like.is_cpu else 0
     if size < _SMALLEST_POOLED or not native.available():
-        return like.new_empty(shape, dtype=dtype)
+        # Torch reads separate sizes faster than a sequence of them.
+        return like.new_empty(*shape) if shape and dtype == like.dtype else like.new_empty(shape, dtype=dtype)
+    pooled: Tensor = recording.step(_pooled, size, dtype, shape)
+    return pooled
+
+
+def _pooled(size: int, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
     # Not a view, which autograd would not let users modify in place.
     return torch.frombuffer(native.pool().lend(size), dtype=dtype).resize_(shape)
 

@@ -18,11 +18,12 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from picp_fast._utils import private
+from picp_fast.ops import recording
 
-_NO_TENSORS = {type(None), bool, int, float, tuple, list}  # asking whether one is a Tensor is slow
 _INSTALLED = find_spec("picp_fast_kernels") is not None
 _FROM_ENVIRONMENT = os.getenv("PICP_INSTRUCTION_SET")
 _forced = ContextVar("instruction_set", default=_FROM_ENVIRONMENT)
+forced_instruction_set = _forced.get
 
 
 def available() -> bool:
@@ -64,8 +65,8 @@ def call(kernel: str, *arguments: object) -> Any:
 
     Call this from a registered op, or after `dispatch.direct`: DLPack drops a tensor's lazy sign.
     """
-    values = [a if type(a) in _NO_TENSORS or not isinstance(a, Tensor) else to_dlpack(a) for a in arguments]
-    return getattr(_load(current_instruction_set()), kernel)(*values, torch.get_num_threads())
+    function = getattr(_load(current_instruction_set()), kernel)
+    return recording.step(function, *arguments, torch.get_num_threads(), convert=to_dlpack)
 
 
 def exported(value: Any) -> Any:

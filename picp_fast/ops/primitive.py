@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from picp_fast._utils import private
-from picp_fast.ops import dispatch
+from picp_fast.ops import dispatch, plans
+from picp_fast.ops.layer import autograd_function
 
 
 class Primitive(ABC):
@@ -23,7 +24,8 @@ class Primitive(ABC):
 
     def __init__(self, name: str, tensors: Sequence[str], options: Sequence[str]) -> None:
         self._tensors = len(tensors)
-        self._op = dispatch.define_layer(name, [*tensors, *options], "Tensor", self.run, self.fake)
+        self._planned = plans.PlannedOp(name, tensors, options, "Tensor", self.run, self.fake)
+        self._op = self._planned.op
         torch.library.register_autograd(
             self._op, self._backward, setup_context=self._remember, lib=dispatch.LIBRARY
         )
@@ -35,12 +37,18 @@ class Primitive(ABC):
             "jvp": self._jvp,
             "vmap": self._vmap,
         }
-        self._function: Any = type(
-            name, (torch.autograd.Function,), {rule: staticmethod(body) for rule, body in rules.items()}
-        )
+        self._function = autograd_function(name, **rules)
+        self._direct = autograd_function(name, forward=self._run_and_remember, backward=self._backward)
 
     def __call__(self, *arguments: Any) -> Tensor:
-        result: Tensor = (self._function.apply if dispatch.transforms_active() else self._op)(*arguments)
+        tensors = arguments[: self._tensors]
+        result: Tensor
+        if dispatch.transforms_active():
+            result = self._function.apply(*arguments)
+        elif not (run := self._planned.planned(tensors, *arguments[self._tensors :])):
+            result = self._op(*arguments)
+        else:
+            result = self._direct.apply(*arguments, run) if plans.needs_gradient(tensors) else run(*tensors)
         return result
 
     @abstractmethod
@@ -62,6 +70,11 @@ class Primitive(ABC):
     def stacked(self, batched: Sequence[bool], *arguments: Any) -> Tensor | None:
         """The results for a stack of each tensor that is `batched`, if one call can give them."""
         return None
+
+    def _run_and_remember(self, ctx: Any, *arguments: Any) -> Any:
+        *inputs, run = arguments
+        self._remember(ctx, tuple(inputs), output := run(*inputs[: self._tensors]))
+        return output
 
     def _remember(self, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         needed = [None, *inputs[1 : self._tensors]] if self.linear else inputs[: self._tensors]

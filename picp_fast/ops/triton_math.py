@@ -7,6 +7,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
+from picp_fast._utils import private
 from picp_fast.ops import activations
 
 PADDING = tl.constexpr(128)  # of a table, on both axes: no tile is larger
@@ -15,7 +16,7 @@ _GELU, _RELU, _SILU = map(tl.constexpr, (activations.GELU, activations.RELU, act
 
 def exact(x: Tensor) -> bool:
     """Whether products on x need float32's accuracy. If not, TF32 has at least the digits asked for."""
-    return x.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
+    return x.dtype == torch.float32 and private.matmul_precision() != "tf32"
 
 
 def tile_size(size: int, largest: int) -> int:

@@ -163,6 +163,16 @@ class Card:
         return name, name, 0, 0, 1024
 
 
+def assert_replay_launches_the_same(card):
+    """The third call is a replay. It must hand Triton's launcher the addresses of its own tensors."""
+    weight = torch.zeros(16, 16)
+    for x in torch.zeros(3, 1, 16, 64):
+        out = pf.ops.linear(x, weight)
+    (first, expected), _, (replayed, values) = card.launched[-3:]
+    assert replayed is first
+    assert values == (out.data_ptr(), None, x.data_ptr(), weight.data_ptr(), *expected[4:])
+
+
 def compile_all(architecture, works, every_launch):
     card, ours, seen = Card(architecture), launch.launch, set()
     triton.runtime.driver.set_active(card)
@@ -196,6 +206,8 @@ def compile_all(architecture, works, every_launch):
     with pf.backend("triton"):
         for work in works:
             globals()[work]()
+        launch.launch = ours
+        assert_replay_launches_the_same(card)
     assert launch._compiled, "this Triton does not give its key"
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from picp_fast.ops import activations, dispatch
+from picp_fast.ops import activations, dispatch, plans
 from picp_fast.ops.layer import check_field, check_parameter
 from picp_fast.ops.spectral import passes
 from picp_fast.ops.spectral.factorized import factorized_conv
@@ -58,7 +58,7 @@ def spectral_conv(
             raise ValueError(f"a skip needs the output on the input's grid {grid}, got {output_grid}")
         smallest = tuple([min(sizes) for sizes in zip(grid, output_grid, strict=True)])
     weight = _cropped(weight, smallest, leading=frequencies is None)
-    listed = [] if frequencies is None else _listed(frequencies, shape[2:-2], grid, output_grid)
+    listed = () if frequencies is None else _listed(frequencies, shape[2:-2], grid, output_grid)
     return passes.layer(x, (weight, skip, bias), output_grid, activations.number(activation, gelu), listed)
 
 
@@ -69,20 +69,20 @@ def consuming_block(x: Tensor, weight: Tensor, skip: Tensor, bias: Tensor, gelu:
     points before it writes them.
     """
     if (
-        torch.is_grad_enabled()
+        plans.needs_gradient((x, weight, skip, bias))
         or not dispatch.is_eager()
         or dispatch.choose(x) != "cpu"
         or not (x.is_contiguous() and x.numel() and weight.shape[:2] == skip.shape == (x.shape[1],) * 2)
         or not all(t.dtype == torch.float32 and t.is_cpu for t in (x, weight, skip, bias))
     ):
         return spectral_conv(x, weight, skip, bias, gelu=gelu)
-    passes.overwrite(x, _cropped(weight, x.shape[2:], leading=True), skip, bias, int(gelu), "cpu")
+    passes.overwrite((x, _cropped(weight, x.shape[2:], leading=True), skip, bias), int(gelu), "cpu")
     return x
 
 
 def _listed(
     frequencies: Sequence[Sequence[tuple[int, int]]], modes: Sequence[int], *grids: Sequence[int]
-) -> list[int]:
+) -> tuple[int, ...]:
     """The frequencies that are read and then those that are written, each as its alias nearest to 0."""
     if [len(pairs) for pairs in frequencies] != list(modes):
         raise ValueError(f"expected {list(modes)} pairs of frequencies for the weight's leading axes")
@@ -93,7 +93,7 @@ def _listed(
             if len(set(aliases)) < len(aliases):
                 raise ValueError(f"expected frequencies that differ on {size} points, got {list(pairs)}")
             listed += aliases
-    return listed
+    return tuple(listed)
 
 
 def _cropped(weight: Tensor, grid: Sequence[int], leading: bool) -> Tensor:

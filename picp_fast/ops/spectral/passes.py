@@ -21,6 +21,7 @@ from torch import Tensor
 
 from picp_fast.ops import dispatch, elementwise, memory, pointwise
 from picp_fast.ops.layer import FusedLayer, Gradients
+from picp_fast.ops.plans import PlannedOp
 from picp_fast.ops.primitive import Bilinear
 from picp_fast.ops.spectral import fft, outer, reference
 from picp_fast.ops.spectral.basis import LARGEST_TABLE, Basis, Transforms, layer_bases
@@ -165,9 +166,10 @@ def _overwrite(x: Tensor, weight: Tensor, skip: Tensor, bias: Tensor, activation
     plan.target.transforms.synthesize(mixed, plan.target.basis, x, skip, bias, activation, x, None)
 
 
-overwrite = dispatch.define_layer(
+overwrite = PlannedOp(
     "spectral_conv_",
-    ["Tensor(a!) x", "Tensor weight", "Tensor skip", "Tensor bias", "int activation"],
+    ["Tensor(a!) x", "Tensor weight", "Tensor skip", "Tensor bias"],
+    ["int activation"],
     "()",
     _overwrite,
     lambda *_: None,
