@@ -103,37 +103,39 @@ def training_step(model: nn.Module, x: Tensor, graph: bool) -> Run:
 Work = Callable[[nn.Module, Tensor, bool], Run]
 
 
-def contenders(
-    whole: bool, shape: Shape, device: torch.device, **options: Any
-) -> tuple[Tensor, dict[str, nn.Module]]:
-    """An input, and each library's layer or model with the same weights."""
+def ours(whole: bool, shape: Shape, device: torch.device, **options: Any) -> tuple[Tensor, Any]:
+    """An input, and our layer or model."""
     torch.manual_seed(0)
     modes = (shape.modes,) * len(shape.grid)
     with device:
         x = torch.randn(shape.batch, 1 if whole else shape.width, *shape.grid)
-        ours = (
+        model = (
             pf.FNO(1, 1, modes, shape.width, **options)
             if whole
             else pf.SpectralConv(shape.width, shape.width, modes)
         )
     if device.type == "cuda":  # cuFFT departs from the CPU's result where these modes are not Hermitian
-        for layer in ours.modules():
+        for layer in model.modules():
             if isinstance(layer, pf.SpectralConv):
                 layer.weight.data[..., 0, :] = 0
+    return x, model
+
+
+def contenders(
+    whole: bool, shape: Shape, device: torch.device, **options: Any
+) -> tuple[Tensor, dict[str, nn.Module]]:
+    """An input, and each library's layer or model with the same weights."""
+    x, model = ours(whole, shape, device, **options)
     classic = peers.ClassicFNO if whole else peers.ClassicLayer
-    models = {"ours": ours, "classic": classic(ours)}
-    models["classic compiled"] = torch.compile(classic(ours), dynamic=False)
+    models = {"ours": model, "classic": classic(model)}
+    models["classic compiled"] = torch.compile(classic(model), dynamic=False)
     if peers.HAVE_NEURALOPERATOR:
-        models["neuraloperator"] = (peers.neuraloperator_fno if whole else peers.neuraloperator_layer)(ours)
+        models["neuraloperator"] = (peers.neuraloperator_fno if whole else peers.neuraloperator_layer)(model)
     return x, models
 
 
-def contest(work: Work, whole: bool, shape: Shape, device: torch.device, graph: bool = False) -> Contest:
-    x, models = contenders(whole, shape, device)
-    runs = {name: work(model, x, graph) for name, model in models.items()}
-    if graph:
-        runs = {name: captured(run) for name, run in runs.items()}
-
+def least_work(work: Work, whole: bool, shape: Shape) -> dict[str, Any]:
+    """The `flops` and `bytes` that give a contest's floor."""
     flops, floats = shape.layer_flops, 2 * shape.values + shape.weights
     if whole:  # the first block works on the input's few channels; the others read their input twice
         flops = 3.5 * flops + shape.values * 2 * (3 * shape.width + 128)
@@ -142,7 +144,15 @@ def contest(work: Work, whole: bool, shape: Shape, device: torch.device, graph: 
         flops, floats = 2.5 * flops, 2 * floats + 7 * 4 * shape.weights
     elif work is both_ways:
         flops, floats = 2 * flops, 2 * floats + shape.weights
-    return Contest(runs.pop("ours"), runs, flops=flops, bytes=4 * floats, unchecked=shape.unchecked)
+    return {"flops": flops, "bytes": 4 * floats}
+
+
+def contest(work: Work, whole: bool, shape: Shape, device: torch.device, graph: bool = False) -> Contest:
+    x, models = contenders(whole, shape, device)
+    runs = {name: work(model, x, graph) for name, model in models.items()}
+    if graph:
+        runs = {name: captured(run) for name, run in runs.items()}
+    return Contest(runs.pop("ours"), runs, unchecked=shape.unchecked, **least_work(work, whole, shape))
 
 
 WORKS: list[tuple[str, Work, bool, dict[str, float]]] = [

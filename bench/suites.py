@@ -10,6 +10,7 @@ from bench import (
     features,
     formulas,
     layers,
+    matrix,
     portable,
     quantile,
     residual,
@@ -33,6 +34,7 @@ def all_cases(device: torch.device) -> list[Case]:
             elasticity,
             quantile,
             calibration,
+            matrix,  # last, since it changes how malloc behaves
         )
         for case in suite.cases(device)
     ]
