@@ -52,7 +52,7 @@ struct Silu {
     return batch_of([&](int i) PICP_INLINE_LAMBDA { return z[i] * sigmoid(i); });
   }
   PICP_INLINE Batch slope() const {
-    return batch_of([&](int i) PICP_INLINE_LAMBDA { return sigmoid(i) * (1.f + z[i] * (1.f - sigmoid(i))); });
+    return batch_of([&](int i) PICP_INLINE_LAMBDA { return sigmoid(i) + z[i] * e[i] / ((1.f + e[i]) * (1.f + e[i])); });
   }
 };
 
@@ -80,13 +80,14 @@ template <int Degree>
 class Pieces {
  public:
   // Each piece interpolates f at its Chebyshev points. The last, from `end` on, is constant.
-  Pieces(double (*f)(double), double end) : per_unit_((count - 1.5) / end), limit_((count - 1) / per_unit_) {
+  Pieces(double (*f)(double), double end) : width_(end / (count - 1.5)) {
     for (int piece = 0; piece < count - 1; ++piece) {
       double at[Degree + 1], sums[Degree + 1] = {};
+      const double origin = centred ? piece * double(width_) : 0;
       for (int i = 0; i <= Degree; ++i)
-        at[i] = (piece + std::cos(std::numbers::pi * (i + 0.5) / (Degree + 1)) / 2) / per_unit_;
+        at[i] = (piece + std::cos(std::numbers::pi * (i + 0.5) / (Degree + 1)) / 2) * width_ - origin;
       for (int i = 0; i <= Degree; ++i) {
-        double lagrange[Degree + 1] = {f(at[i])};
+        double lagrange[Degree + 1] = {f(origin + at[i])};
         for (int j = 0; j <= Degree; ++j)
           for (int n = Degree; j != i && n >= 0; --n)
             lagrange[n] = ((n ? lagrange[n - 1] : 0) - at[j] * lagrange[n]) / (at[i] - at[j]);
@@ -97,14 +98,17 @@ class Pieces {
   }
 
   PICP_INLINE Batch operator()(const Batch& z) const {
-    const Batch size = sizes_up_to(limit_, z);
+    const Batch size = sizes_up_to((count - 1) * width_, z);
     const Batch piece = batch_of([&](int i) PICP_INLINE_LAMBDA { return size[i] * per_unit_ + rounding_shift; });
+    const Batch x = batch_of([&](int i) PICP_INLINE_LAMBDA {
+      return centred ? size[i] - (piece[i] - rounding_shift) * width_ : size[i];
+    });
     Batch sum;
     unroll<Degree + 1>([&](int step) PICP_INLINE_LAMBDA {
       const Floats low = load(coefficients_[Degree - step]), high = load(coefficients_[Degree - step] + lanes);
       sum = batch_of([&](int i) PICP_INLINE_LAMBDA {
         const Floats coefficient = permute(low, high, Ints(piece[i]));
-        return step ? sum[i] * size[i] + coefficient : coefficient;
+        return step ? sum[i] * x[i] + coefficient : coefficient;
       });
     });
     return sum;
@@ -112,20 +116,21 @@ class Pieces {
 
  private:
   static constexpr int count = 2 * lanes;
+  static constexpr bool centred = Degree > 3;  // on each piece: higher powers of |z| itself would cancel
   alignas(Floats) float coefficients_[Degree + 1][count] = {};
-  float per_unit_, limit_;
+  float width_, per_unit_ = 1 / width_;
 };
 
 // The exact (erf) GELU, z Φ(z). Both Φ - 1/2 and gelu' - 1/2 are odd.
 struct Gelu {
   Batch z;
 
-  static double centred(double a) { return std::erf(a / std::numbers::sqrt2) / 2; }
-  static double centred_slope(double a) {
-    return centred(a) + a * std::exp(-a * a / 2) * std::numbers::inv_sqrtpi / std::numbers::sqrt2;
+  static double odd_part(double a) { return std::erf(a / std::numbers::sqrt2) / 2; }
+  static double odd_slope(double a) {
+    return odd_part(a) + a * std::exp(-a * a / 2) * std::numbers::inv_sqrtpi / std::numbers::sqrt2;
   }
-  static inline const Pieces<3> values{centred, 5.2};
-  static inline const Pieces<4> slopes{centred_slope, 6};
+  static inline const Pieces<3> values{odd_part, 5.2};
+  static inline const Pieces<4> slopes{odd_slope, 6};
 
   PICP_INLINE Batch value() const {
     return batch_of([&, odd = values(z)](int i)

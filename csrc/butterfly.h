@@ -1,63 +1,85 @@
-// Between sums against cos and sin on the leading axes, and modes: X(+-k) = cos(k) -+ i sin(k).
+// Between a plane's modes and its sums against cos and sin. Along a leading axis X(+-k) = cos(k) -+ i sin(k),
+// and each mode then has a phase, since the sums measure their angles from the middle of the grid.
 #pragma once
 
+#include "simd.h"
 #include "spectral.h"
-#include "tile.h"
 
 namespace picp {
 
 PICP_INLINE Floats swap_parts(Floats z) {
   return shuffle<[](int i) { return i ^ 1; }>(z, z);
 }
+PICP_INLINE Floats real_parts(Floats z) {
+  return shuffle<[](int i) { return i & ~1; }>(z, z);
+}
+PICP_INLINE Floats imaginary_parts(Floats z) {
+  return shuffle<[](int i) { return i | 1; }>(z, z);
+}
 PICP_INLINE Floats pairs_of(float real, float imaginary) {
   return shuffle<[](int i) { return i % 2 * lanes; }>(splat(real), splat(imaginary));
 }
-PICP_INLINE Floats times_i(Floats z) { return swap_parts(z) * pairs_of(-1, 1); }
+PICP_INLINE Floats times_i(Floats z) { return flip_signs(swap_parts(z), pairs_of(-1, 1)); }
 
-// (cos, sin) to (+k, -k), and its adjoint.
-PICP_INLINE void to_modes(Floats& cos, Floats& sin) {
-  const Floats turned = times_i(sin);
-  sin = cos + turned;
-  cos = cos - turned;
-}
-PICP_INLINE void to_sums(Floats& plus, Floats& minus) {
-  const Floats difference = plus - minus;
-  plus = plus + minus;
-  minus = times_i(difference);
-}
+enum class Towards { modes, sums };
 
-// The rows of an axis that one |k| connects; -1 for those that do not exist.
-using RowPair = std::array<Index, 2>;
-inline RowPair sum_rows(const LeadingAxis& axis, Index k) { return {k, k ? axis.highest + k : -1}; }
-inline RowPair mode_rows(const LeadingAxis& axis, Index k) {
-  return {axis.slots[axis.highest + k], k ? axis.slots[axis.highest - k] : -1};
-}
-
-// The four rows of an (outer, inner, columns) array that one pair of |k| connects.
-template <class T>
-struct Quartet {
-  T* rows[4];
-
-  PICP_INLINE Quartet(Rows<T> array, Index inner_rows, RowPair outer, RowPair inner) {
-    unroll<4>([&](int i) PICP_INLINE_LAMBDA {
-      const Index o = outer[i / 2], n = inner[i % 2];
-      rows[i] = o < 0 || n < 0 ? nullptr : array[o * inner_rows + n];
-    });
-  }
+// The floats from one row of sums to the next, along each leading axis.
+struct SumPitches {
+  Index outer, inner;
 };
 
-// Applies `Step` along both leading axes.
-template <auto Step>
-PICP_INLINE void butterfly(Quartet<const float> from, Quartet<float> to, Index columns) {
-  for_each_vector(columns, [&](Index at, int count) PICP_INLINE_LAMBDA {
-    Floats v[4];
-    unroll<4>([&](int i) PICP_INLINE_LAMBDA { v[i] = from.rows[i] ? load(from.rows[i] + at, count) : Floats{}; });
-    Step(v[0], v[1]), Step(v[2], v[3]);
-    Step(v[0], v[2]), Step(v[1], v[3]);
-    unroll<4>([&](int i) PICP_INLINE_LAMBDA {
-      if (to.rows[i]) store(to.rows[i] + at, v[i], count);
+// Converts the rows that the frequencies (+-j, +-k) connect, on a grid with so many leading axes.
+template <Towards towards, int Axes>
+PICP_INLINE void butterfly(const Basis& basis, Index j, Index k, const float* from, float* to, SumPitches pitches) {
+  constexpr int count = 1 << Axes;
+  const LeadingAxis &outer = basis.outer, &inner = basis.inner;
+  const Index columns = basis.columns;
+  Index sum_at[count], mode_at[count];  // negative for rows that do not exist
+  unroll<count>([&](int i) PICP_INLINE_LAMBDA {
+    const Index outer_sign = i / 2, inner_sign = i % 2;
+    const Index outer_slot = outer.slots[outer.highest + (outer_sign ? -j : j)];
+    const Index inner_slot = inner.slots[inner.highest + (inner_sign ? -k : k)];
+    const bool exists = j >= outer_sign && k >= inner_sign;
+    sum_at[i] = exists ? (2 * j - outer_sign) * pitches.outer + (2 * k - inner_sign) * pitches.inner : -1;
+    mode_at[i] = exists && outer_slot >= 0 && inner_slot >= 0 ? (outer_slot * inner.modes + inner_slot) * columns : -1;
+  });
+  const Index *from_at = towards == Towards::modes ? sum_at : mode_at;
+  const Index *to_at = towards == Towards::modes ? mode_at : sum_at;
+
+  for_each_vector(columns, [&](Index at, int length) PICP_INLINE_LAMBDA {
+    const auto turned = [&](Floats z, int i) PICP_INLINE_LAMBDA {
+      const Floats phase = load(basis.phases + mode_at[i] + at), across = imaginary_parts(phase) * times_i(z);
+      return real_parts(phase) * z + (towards == Towards::modes ? across : -across);
+    };
+    Floats v[count] = {};
+    unroll<count>([&](int i) PICP_INLINE_LAMBDA {
+      if (from_at[i] < 0) return;
+      v[i] = load(from + from_at[i] + at, length);
+      if (towards == Towards::sums) v[i] = turned(v[i], i);
+    });
+    unroll<Axes * count>([&](int step) PICP_INLINE_LAMBDA {
+      const int i = step % count, partner = i | 1 << step / count;
+      if (partner == i) return;
+      const Floats a = v[i], b = v[partner];
+      v[i] = towards == Towards::modes ? a - times_i(b) : a + b;
+      v[partner] = towards == Towards::modes ? a + times_i(b) : times_i(a - b);
+    });
+    unroll<count>([&](int i) PICP_INLINE_LAMBDA {
+      if (to_at[i] >= 0) store(to + to_at[i] + at, towards == Towards::modes ? turned(v[i], i) : v[i], length);
     });
   });
+}
+
+// All of a plane's rows with the outer frequency +-j.
+template <Towards towards>
+void butterflies(const Basis& shared, Index j, const float* from, float* to, SumPitches pitches) {
+  const Basis basis = shared;  // which no store can alias
+  if (!basis.outer.trivial())
+    for (Index k = 0; k <= basis.inner.highest; ++k) butterfly<towards, 2>(basis, j, k, from, to, pitches);
+  else if (!basis.inner.trivial())
+    for (Index k = 0; k <= basis.inner.highest; ++k) butterfly<towards, 1>(basis, 0, k, from, to, pitches);
+  else
+    butterfly<towards, 0>(basis, 0, 0, from, to, pitches);
 }
 
 }  // namespace picp

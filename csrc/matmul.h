@@ -33,6 +33,16 @@ enum class Write { assign, add };
 void matmul(Index m, Index n, Index k, Strided a, Rows<const float> b, Rows<float> c, Lookahead* = nullptr,
             Write = Write::assign);
 
+// The same, where each element of a is two floats: one for the even columns of b, and one for the odd.
+void matmul_by_pairs(Index m, Index n, Index k, Rows<const float> a, Rows<const float> b, Rows<float> c, Lookahead*,
+                     Write);
+
+// Two products for the price of one: c = a b, and `images` the same with the odd terms of each sum negated.
+void matmul_with_images(Index m, Index n, Index k, Strided a, Rows<const float> b, Rows<float> c, Rows<float> images);
+
+// c = a b in half the operations, where b's rows are even and odd about their middle, in turn.
+void symmetric_matmul(Index m, Index n, Index k, Strided a, Rows<const float> b, Rows<float> c, Lookahead*);
+
 // A pitch for scratch rows of `length` floats: an odd number of cache lines, so that a column of
 // them spreads over all the cache's sets. Fields often have strides that are powers of two.
 constexpr Index scratch_pitch(Index length) { return (ceil_div(length, 16) | 1) * 16; }

@@ -1,6 +1,7 @@
 // A small complex matrix product for each mode, vectorised across modes, so that the weights are read
 // as they are stored. With a small batch this is bound by streaming them.
 #include "butterfly.h"
+#include "parallel.h"
 
 namespace picp {
 namespace {

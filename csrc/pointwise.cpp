@@ -16,7 +16,7 @@ int threads_for_layer(int threads, Index samples, Index points, Index inputs, In
 void linear(Index samples, Field<const float> x, Strided weight, const float* bias, Field<float> out, int threads) {
   parallel(threads_for_layer(threads, samples, x.points, x.channels, out.channels), [&](Worker worker) {
     [[maybe_unused]] const FlushDenormals flush;
-    const auto [inputs, sums] = reserve_tiles(x.channels, out.channels);
+    const auto [inputs, sums] = reserve_tiles(tile_points, x.channels, out.channels);
     const Epilogue finish{bias, Activation::none, out, {}};
     for_each_tile(worker, samples, x.points, tile_points, [&](Tile tile, Tile next) {
       Lookahead ahead(out.channels * tile.length * x.channels);
@@ -33,7 +33,7 @@ void linear_gradients(Index samples, Field<const float> g, Field<const float> x,
   std::vector<GradientSum> parts(threads, {g.channels, x.channels});
   parallel(threads, [&](Worker worker) {
     [[maybe_unused]] const FlushDenormals flush;
-    const auto [upstream, inputs] = reserve_tiles(g.channels, x.channels);
+    const auto [upstream, inputs] = reserve_tiles(tile_points, g.channels, x.channels);
     for_each_tile(worker, samples, x.points, tile_points, [&](Tile tile, Tile next) {
       Lookahead ahead(g.channels * tile.length * x.channels);
       fetch(ahead, g, next), fetch(ahead, x, next);
@@ -51,7 +51,7 @@ void mlp(Index samples, Field<const float> x, Mlp layers, Residual residual, Epi
   const Strided first{layers.first.weight, x.channels, 1}, second{layers.second.weight, width, 1};
   parallel(threads_for_layer(threads, samples, x.points, x.channels + out.channels, width), [&](Worker worker) {
     [[maybe_unused]] const FlushDenormals flush;
-    const auto [inputs, hidden, sums] = reserve_tiles(x.channels, width, out.channels);
+    const auto [inputs, hidden, sums] = reserve_tiles(tile_points, x.channels, width, out.channels);
     for_each_tile(worker, samples, x.points, tile_points, [&](Tile tile, Tile next) {
       Lookahead ahead(width * tile.length * (x.channels + out.channels));
       fetch(ahead, x, next), fetch(ahead, residual.x, tile), fetch_outputs(ahead, finish, tile);
@@ -111,7 +111,7 @@ void mlp_backward(Index samples, Field<const float> g, Field<const float> x, Mlp
   std::vector<GradientSum> first_parts(threads, {width, x.channels}), second_parts(threads, {g.channels, width});
   parallel(threads, [&](Worker worker) {
     [[maybe_unused]] const FlushDenormals flush;
-    const auto [inputs, upstream, hidden, hidden_gradient] = reserve_tiles(x.channels, g.channels, width, width);
+    const auto [inputs, upstream, hidden, hidden_gradient] = reserve_tiles(tile_points, x.channels, g.channels, width, width);
     for_each_tile(worker, samples, x.points, tile_points, [&](Tile tile, Tile next) {
       Lookahead ahead(2 * width * tile.length * (x.channels + g.channels));
       fetch(ahead, x, next), fetch(ahead, g, next), fetch(ahead, x_gradient, tile);

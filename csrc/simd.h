@@ -111,6 +111,17 @@ PICP_INLINE Floats permute(Floats a, Floats b, Ints sources) {
 }
 #endif
 
+PICP_INLINE Floats reversed(Floats v) {
+  return shuffle<[](int i) { return lanes - 1 - i; }>(v, v);
+}
+
+// Two floats, in every pair of lanes.
+PICP_INLINE Floats splat_pair(const float* from) {
+  std::int64_t pair;
+  std::memcpy(&pair, from, sizeof pair);
+  return Floats(splat(pair));
+}
+
 // The first `count` lanes, 0 <= count <= lanes. Memory past them is not touched; they load as zero.
 #if defined(__SANITIZE_ADDRESS__)  // which does not see masked instructions
 [[gnu::noinline]] inline Floats load(const float* from, int count) {

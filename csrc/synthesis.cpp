@@ -1,6 +1,7 @@
 // Modes to points, with the rest of the block. The last axis goes last, for all channels of a line
 // at once, so that the 1x1 convolution, the bias and GELU join it before anything is written.
 #include "butterfly.h"
+#include "tile.h"
 
 namespace picp {
 namespace {
@@ -9,47 +10,56 @@ namespace {
 // sin. With the channels inside, each leading axis is one wide product that wastes no lanes.
 void spread_modes(const Basis& basis, Index samples, Index channels, const float* spectrum, Rows<float> sums,
                   Worker worker) {
-  const auto& [outer, inner, size, columns, table] = basis;
-  const auto [first, last] = worker.share(samples * (outer.highest + 1) * channels);
-  for (Index item = first; item < last; ++item) {
-    const Index channel = item % channels, j = item / channels % (outer.highest + 1);
-    const Index sample = item / channels / (outer.highest + 1);
-    const Rows<const float> from{spectrum + (sample * channels + channel) * basis.spectrum_floats(), columns};
-    const Rows<float> to = sums.from(sample * outer.rows() * inner.rows(), channel * columns);
-    for (Index k = 0; k <= inner.highest; ++k)
-      butterfly<to_sums>({from, inner.modes, mode_rows(outer, j), mode_rows(inner, k)},
-                         {to, inner.rows(), sum_rows(outer, j), sum_rows(inner, k)}, columns);
+  [[maybe_unused]] const FlushDenormals flush;
+  const Index frequencies = basis.outer.highest + 1, rows = basis.inner.rows();
+  const auto [first, last] = worker.share(samples * frequencies * channels);
+  for (Index group = first / channels; group * channels < last; ++group) {
+    const Index sample = group / frequencies, j = group % frequencies, start = group * channels;
+    for (Index channel = std::max(first, start) - start; channel < std::min(last - start, channels); ++channel)
+      butterflies<Towards::sums>(basis, j, spectrum + (sample * channels + channel) * basis.spectrum_floats(),
+                                 sums[sample * basis.outer.rows() * rows] + channel * basis.columns,
+                                 {rows * sums.pitch, sums.pitch});
   }
 }
 
-// Evaluates a leading axis at its points as a thread walks along it, a few points at a time.
+// Evaluates a leading axis at its points as a thread walks along it: all at once, which takes half the work,
+// or else a few at a time.
 class AxisWalk {
  public:
   // The thread is to visit about `share` points, and should not work out many more.
   AxisWalk(const LeadingAxis& axis, Index share, Index pitch, Scratch<float>& scratch)
       : axis_(axis),
-        stride_(ceil_div(share, ceil_div(share, longest_stride))),
-        values_{axis.trivial() ? nullptr : scratch.reserve(stride_ * pitch), pitch} {}
+        stride_(share >= axis.size && axis.size * pitch <= most_floats ? axis.size
+                                                                       : ceil_div(share, ceil_div(share, few))),
+        values_{axis.trivial() ? nullptr : scratch.reserve((stride_ + 1) * pitch), pitch} {}
 
   // The row at `position`, which counts points along this axis and all that enclose it, and never
   // decreases. sums(position / size) gives the rows that the axis is evaluated from.
   template <class Sums>
   const float* at(Index position, Sums&& sums) {
-    if (axis_.trivial()) return sums(position);
-    if (position >= end_) {
-      const Index point = position % axis_.size, count = std::min(stride_, axis_.size - point);
-      matmul(count, values_.pitch, axis_.rows(), {axis_.table + point, 1, axis_.size},
-             {sums(position / axis_.size), values_.pitch}, values_);
-      start_ = position, end_ = position + count;
+    if (position >= end_ && axis_.trivial()) {
+      row_ = sums(position), start_ = position, end_ = position + 1;
+    } else if (position >= end_) {
+      const Index point = stride_ == axis_.size ? 0 : position % axis_.size;
+      const Index count = std::min(stride_, axis_.size - point), pitch = values_.pitch;
+      const Strided waves{axis_.table.data + point, 1, axis_.table.pitch};
+      const Rows<const float> amplitudes{sums(position / axis_.size), pitch};
+      if (count == axis_.size)
+        matmul_with_images(ceil_div(count, 2), pitch, axis_.rows(), waves, amplitudes, values_, {values_[count - 1], -pitch});
+      else  // the same sums, so that a sample's bits do not depend on the batch
+        matmul_with_images(count, pitch, axis_.rows(), waves, amplitudes, values_, {values_[stride_], 0});
+      row_ = values_.data, start_ = position - position % axis_.size + point, end_ = start_ + count;
     }
-    return values_[position - start_];
+    return row_ + (position - start_) * values_.pitch;
   }
 
  private:
-  static constexpr Index longest_stride = 6;  // one register tile: more would push the sums out of cache
+  static constexpr Index few = 6;  // one register tile: more would push the sums out of cache
+  static constexpr Index most_floats = 1 << 20;
   const LeadingAxis& axis_;
   Index stride_;
   Rows<float> values_;
+  const float* row_ = nullptr;
   Index start_ = 0, end_ = 0;
 };
 
@@ -57,23 +67,26 @@ class AxisWalk {
 // for the rows of the last axis's table.
 void write_tiles(const Basis& basis, Index samples, Skip skip, const Epilogue& finish, Worker worker,
                  auto&& amplitudes) {
+  constexpr Index longest_whole_line = 1024;
   [[maybe_unused]] const FlushDenormals flush;
   const Index channels = finish.out.channels, size = basis.size;
-  const Index whole_lines = size <= tile_points ? tile_points / size * size : tile_points;
+  const Index length = size <= longest_whole_line ? std::max<Index>(tile_points / size, 1) * size : tile_points;
   const bool bare = !skip.x && !finish.bias && finish.activation == Activation::none;
-  const auto [inputs, partial] = reserve_tiles(skip.x.channels, channels);
+  const auto [inputs, partial] = reserve_tiles(length, skip.x.channels, channels);
 
-  for_each_tile(worker, samples, finish.out.points, whole_lines, [&](Tile tile, Tile next) {
+  for_each_tile(worker, samples, finish.out.points, length, [&](Tile tile, Tile next) {
     const Rows<float> out = bare ? finish.out[tile] : partial;
-    Lookahead ahead(channels * tile.length * (basis.columns + skip.x.channels));
+    Lookahead ahead(channels * tile.length * (basis.columns / 2 + skip.x.channels));
     fetch(ahead, skip.x, next);
     fetch_outputs(ahead, finish, bare ? next : tile);
-    for (Index done = 0; done < tile.length;) {
-      const Index line = (tile.start + done) / size, point = (tile.start + done) % size;
-      const Index length = std::min(size - point, tile.length - done);
-      matmul(channels, length, basis.columns, amplitudes(tile.sample, line), basis.last.from(0, point),
-             out.from(0, done), &ahead);
-      done += length;
+    for (Index done = 0, line = tile.start / size, point = tile.start % size; done < tile.length; ++line, point = 0) {
+      const Index count = std::min(size - point, tile.length - done);
+      const Strided factors = amplitudes(tile.sample, line);
+      if (count == size)
+        symmetric_matmul(channels, size, basis.columns, factors, basis.last, out.from(0, done), &ahead);
+      else
+        matmul(channels, count, basis.columns, factors, basis.last.from(0, point), out.from(0, done), &ahead);
+      done += count;
     }
     if (skip.x) {
       gather(skip.x, tile, inputs);
@@ -95,18 +108,23 @@ void synthesize(const Basis& basis, Index samples, const float* spectrum, Rows<f
   const Index channels = finish.out.channels;
   threads = threads_to_write(threads, basis, samples, skip, finish.out);
 
-  Rows<const float> sums{spectrum, channels * basis.columns};
-  if (!basis.one_dimensional()) {
+  // With samples to go round, a thread spreads each of its own when it gets there, and finds it in its cache.
+  const bool shared = samples < threads;
+  if (shared)
     parallel(threads, [&](Worker worker) { spread_modes(basis, samples, channels, spectrum, workspace, worker); });
-    sums = workspace;
-  }
 
   parallel(threads, [&](Worker worker) {
     static thread_local Scratch<float> outer_scratch, inner_scratch;
-    const Index slices = ceil_div(samples * outer.size, worker.count);
-    AxisWalk outer_walk(outer, slices, inner.rows() * sums.pitch, outer_scratch);
-    AxisWalk inner_walk(inner, slices * inner.size, sums.pitch, inner_scratch);
-    const auto sample_sums = [&](Index sample) { return sums[sample * outer.rows() * inner.rows()]; };
+    const Index slices = samples * outer.size, rows = outer.rows() * inner.rows();
+    AxisWalk outer_walk(outer, ceil_div(slices, worker.count), inner.rows() * workspace.pitch, outer_scratch);
+    AxisWalk inner_walk(inner, ceil_div(slices * inner.size, worker.count), workspace.pitch, inner_scratch);
+    Index spread = -1;
+    const auto sample_sums = [&](Index sample) {
+      const Rows<float> sums = workspace.from((shared ? sample : worker.index) * rows, 0);
+      if (!shared && std::exchange(spread, sample) != sample)
+        spread_modes(basis, 1, channels, spectrum + sample * channels * basis.spectrum_floats(), sums, {0, 1});
+      return sums.data;
+    };
     const auto slice_sums = [&](Index slice) { return outer_walk.at(slice, sample_sums); };
     write_tiles(basis, samples, skip, finish, worker, [&](Index sample, Index line) {
       return Strided{inner_walk.at(sample * outer.size * inner.size + line, slice_sums), basis.columns, 1};

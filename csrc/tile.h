@@ -10,7 +10,6 @@
 namespace picp {
 
 constexpr Index tile_points = 256;
-constexpr Index tile_pitch = scratch_pitch(tile_points);
 static_assert(tile_points % batch_lanes == 0);
 
 // Calls body(tile, next) for this worker's share of the tiles, in order. The last one's next is empty.
@@ -31,12 +30,13 @@ void fetch(Lookahead& ahead, Field<T> field, Tile tile) {
   if (field) ahead.add(field[tile].data, field.points, field.channels, tile.length);
 }
 
-// Rows of scratch for each of several tiles, with the given numbers of channels.
+// Rows of scratch for each of several tiles of `length` points, with the given numbers of channels.
 template <class... Counts>
-std::array<Rows<float>, sizeof...(Counts)> reserve_tiles(Counts... channels) {
+std::array<Rows<float>, sizeof...(Counts)> reserve_tiles(Index length, Counts... channels) {
   static thread_local Scratch<float> scratch;
-  float* next = scratch.reserve((channels + ...) * tile_pitch);
-  return {Rows<float>{std::exchange(next, next + channels * tile_pitch), tile_pitch}...};
+  const Index pitch = scratch_pitch(round_up(length, batch_lanes));
+  float* next = scratch.reserve((channels + ...) * pitch);
+  return {Rows<float>{std::exchange(next, next + channels * pitch), pitch}...};
 }
 
 // Copies a tile to scratch, where each row ends in zeros up to a whole vector.

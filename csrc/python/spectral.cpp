@@ -9,42 +9,49 @@ namespace {
 
 using Table = Tensor<const float, 2>;
 
-// The tables of a basis, checked and converted once and kept for many calls.
+// A basis for one direction, checked once and kept for many calls.
 class Tables {
  public:
-  // The last axis has a table for each direction, with rows padded by at least a vector.
-  Tables(std::vector<Table> leading, std::vector<std::vector<std::int32_t>> slots, Table analysis, Table synthesis)
-      : leading_(std::move(leading)), slots_(std::move(slots)), analysis_(analysis), synthesis_(synthesis) {
-    require(leading_.size() <= 2 && slots_.size() == leading_.size(), "a grid has one to three axes");
-    basis_.size = analysis.shape(0), basis_.columns = synthesis.shape(0);
-    require(basis_.columns % 2 == 0 && Index(analysis.shape(1)) >= round_up(basis_.columns, widest_lanes) &&
-                Index(synthesis.shape(1)) >= basis_.size + widest_lanes,
-            "the last axis's tables are not padded");
-    if (leading_.size() > 0) basis_.inner = axis(leading_.size() - 1);
-    if (leading_.size() > 1) basis_.outer = axis(0);
+  // The last axis's table has its rows padded by at least a vector, and so have the phases.
+  Tables(Index size, Index columns, bool synthesis, Table last, OptionalTensor<const float, 1> phases,
+         std::vector<Index> sizes, std::vector<Table> leading, std::vector<std::vector<std::int32_t>> slots)
+      : synthesis_(synthesis), last_(last), phases_(phases), leading_(std::move(leading)), slots_(std::move(slots)) {
+    require(sizes.size() <= 2 && leading_.size() == sizes.size() && slots_.size() == sizes.size(),
+            "a grid has one to three axes");
+    const Index rows = last.shape(0), pitch = last.shape(1);
+    require(size > 0 && columns > 0 && columns % 2 == 0 &&
+                (synthesis ? rows == columns && pitch >= size + widest_lanes
+                           : rows == ceil_div(size, 2) && pitch >= round_up(columns, widest_lanes)),
+            "the last axis's table does not fit");
+    basis_ = {{}, {}, size, columns, {last.data(), pitch}, data_or_null(phases)};
+    if (sizes.size() > 0) basis_.inner = axis(sizes.size() - 1, sizes.back());
+    if (sizes.size() > 1) basis_.outer = axis(0, sizes.front());
+    require(phases ? Index(phases->size()) >= basis_.spectrum_floats() + widest_lanes : sizes.empty(),
+            "the phases do not fit");
   }
 
-  Basis for_analysis() const { return with(analysis_); }
-  Basis for_synthesis() const { return with(synthesis_); }
+  // The shapes of blocks have no phases.
+  const Basis& basis(bool synthesis, bool blocks) const {
+    require(synthesis == synthesis_ && blocks != phases_.has_value(), "these tables are for another kernel");
+    return basis_;
+  }
 
  private:
-  LeadingAxis axis(std::size_t index) const {
+  LeadingAxis axis(std::size_t index, Index size) const {
     const auto& slots = slots_[index];
-    const Index modes = std::ranges::count_if(slots, [](int slot) { return slot >= 0; });
-    require(slots.size() % 2 == 1 && slots.size() == leading_[index].shape(0) && std::ranges::max(slots) == modes - 1,
+    const Table& table = leading_[index];
+    const Index modes = std::ranges::count_if(slots, [](int slot) { return slot >= 0; }), pitch = table.shape(1);
+    require(slots.size() % 2 == 1 && slots.size() == table.shape(0) && std::ranges::max(slots) == modes - 1 &&
+                pitch == (synthesis_ ? size : ceil_div(size, 2)),
             "an axis's slots do not fit its table");
-    return {Index(leading_[index].shape(1)), Index(slots.size() / 2), modes, leading_[index].data(), slots.data()};
+    return {size, Index(slots.size() / 2), modes, {table.data(), pitch}, slots.data()};
   }
 
-  Basis with(const Table& table) const {
-    Basis basis = basis_;
-    basis.last = {table.data(), Index(table.shape(1))};
-    return basis;
-  }
-
+  bool synthesis_;
+  Table last_;
+  OptionalTensor<const float, 1> phases_;
   std::vector<Table> leading_;
   std::vector<std::vector<std::int32_t>> slots_;
-  Table analysis_, synthesis_;
   Basis basis_{};
 };
 
@@ -57,9 +64,10 @@ void require_pair(const Grid<Points>& field, Index points, const Grid<Modes>& sp
 
 const Tables& tables_in(const nb::capsule& capsule) { return *static_cast<const Tables*>(capsule.data("tables")); }
 
-nb::capsule bind_tables(std::vector<Table> leading, std::vector<std::vector<std::int32_t>> slots, Table analysis,
-                        Table synthesis, int /* threads */) {
-  return {new Tables(std::move(leading), std::move(slots), analysis, synthesis), "tables",
+nb::capsule bind_tables(Index size, Index columns, bool synthesis, Table last, OptionalTensor<const float, 1> phases,
+                        std::vector<Index> sizes, std::vector<Table> leading,
+                        std::vector<std::vector<std::int32_t>> slots, int /* threads */) {
+  return {new Tables(size, columns, synthesis, last, phases, sizes, std::move(leading), std::move(slots)), "tables",
           [](void* tables) noexcept { delete static_cast<Tables*>(tables); }};
 }
 
@@ -83,7 +91,7 @@ Epilogue epilogue_of(const Bias& bias, int activation, const Grid<float>& out, c
 
 void bind_analyze(nb::capsule tables, Grid<const float> x, Input gate, Output gated, Grid<float> spectrum,
                   int threads) {
-  const Basis basis = tables_in(tables).for_analysis();
+  const Basis& basis = tables_in(tables).basis(false, false);
   require_pair(x, basis.points(), spectrum, basis.spectrum_floats());
   const nb::gil_scoped_release unlocked;
   analyze(basis, x.shape(0) * x.shape(1), gated_of(x, gate, gated), spectrum.data(), threads);
@@ -92,11 +100,11 @@ void bind_analyze(nb::capsule tables, Grid<const float> x, Input gate, Output ga
 void bind_synthesize(nb::capsule tables, Grid<const float> spectrum, Tensor<float, 2> workspace, Input x,
                      std::optional<Matrix> weight, Bias bias, int activation, Grid<float> out, Output slope,
                      int threads) {
-  const Basis basis = tables_in(tables).for_synthesis();
+  const Basis& basis = tables_in(tables).basis(true, false);
   require_pair(out, basis.points(), spectrum, basis.spectrum_floats());
   const Index samples = out.shape(0), pitch = workspace.shape(1);
-  require(basis.one_dimensional() || (Index(workspace.shape(0)) == samples * basis.outer.rows() * basis.inner.rows() &&
-                                      pitch >= Index(out.shape(1)) * basis.columns && pitch % widest_lanes == 0),
+  require(Index(workspace.shape(0)) == samples * basis.outer.rows() * basis.inner.rows() &&
+                                      pitch >= Index(out.shape(1)) * basis.columns && pitch % widest_lanes == 0,
           "the workspace is too small");
   const nb::gil_scoped_release unlocked;
   synthesize(basis, samples, spectrum.data(), {workspace.data(), pitch}, skip_of(x, weight, out),
@@ -111,7 +119,7 @@ void require_blocks(const Basis& shapes, const Grid<Points>& field, const Grid<M
 
 void bind_compress(nb::capsule tables, Grid<const float> x, Input gate, Output gated, Grid<float> moments,
                    int threads) {
-  const Basis shapes = tables_in(tables).for_analysis();
+  const Basis& shapes = tables_in(tables).basis(false, true);
   require_blocks(shapes, x, moments);
   const nb::gil_scoped_release unlocked;
   compress(shapes, x.shape(0) * x.shape(1), field_of(x).points, gated_of(x, gate, gated), moments.data(), threads);
@@ -119,11 +127,19 @@ void bind_compress(nb::capsule tables, Grid<const float> x, Input gate, Output g
 
 void bind_expand(nb::capsule tables, Grid<const float> moments, Input x, std::optional<Matrix> weight, Bias bias,
                  int activation, Grid<float> out, Output slope, int threads) {
-  const Basis shapes = tables_in(tables).for_synthesis();
+  const Basis& shapes = tables_in(tables).basis(true, true);
   require_blocks(shapes, out, moments);
   const nb::gil_scoped_release unlocked;
   expand(shapes, out.shape(0), moments.data(), skip_of(x, weight, out), epilogue_of(bias, activation, out, slope),
          threads);
+}
+
+void bind_multiply_lines(Grid<const float> in, Table table, Grid<float> out, int threads) {
+  const Index terms = field_of(in).points, columns = field_of(out).points;
+  require_pair(in, table.shape(0), out, columns);
+  require(Index(table.shape(1)) >= round_up(columns, widest_lanes), "the table is not padded");
+  multiply_lines(in.shape(0) * in.shape(1), {in.data(), terms}, {table.data(), Index(table.shape(1))},
+                 {out.data(), columns}, threads);
 }
 
 void bind_mix(Grid<const float> a, bool a_adjoint, Grid<const float> b, bool b_adjoint, Grid<float> out, int threads) {
@@ -142,6 +158,7 @@ const Bindings bindings{[](nb::module_& module) {
   module.def("synthesize", &bind_synthesize);
   module.def("compress", &bind_compress);
   module.def("expand", &bind_expand);
+  module.def("multiply_lines", &bind_multiply_lines, WithoutGil());
   module.def("mix", &bind_mix, WithoutGil());
 }};
 

@@ -54,6 +54,11 @@ class Basis(NamedTuple):
         kept, highest = self.frequencies[axis], self.highest(axis)
         return [kept.index(k) if k in kept else -1 for k in range(-highest, highest + 1)]
 
+    def gains(self) -> NDArray[np.float64]:
+        """Of the last axis's frequencies."""
+        own_image = 2 * np.array(self.frequencies[-1]) % self.grid[-1] == 0
+        return np.where(own_image, 1, 2) / math.prod(self.grid) if self.normalized else np.ones(len(own_image))
+
     def leading_tables(self, axis: int) -> NDArray[np.float64]:
         """`(2, highest + 1, size)`: the cosines, then the sines."""
         return _waves(range(self.highest(axis) + 1), self.grid[axis])
@@ -63,10 +68,8 @@ class Basis(NamedTuple):
 
         With a `step`, only the columns that are multiples of it.
         """
-        kept, size = self.frequencies[-1], self.grid[-1]
-        waves = _waves(kept, size, step)
-        if self.normalized:
-            waves *= np.where(2 * np.array(kept) % size == 0, 1, 2)[:, None] / math.prod(self.grid)
+        kept = self.frequencies[-1]
+        waves = _waves(kept, self.grid[-1], step) * self.gains()[:, None]
         return np.stack([waves[0], -waves[1]], axis=1).reshape(2 * len(kept), -1)
 
 

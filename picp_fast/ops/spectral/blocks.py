@@ -33,17 +33,21 @@ class Blocks(NamedTuple):
         return self.rank + 2 * len(self.basis.frequencies[-1]) * self.moments / self.basis.grid[-1]
 
     def tables(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """The orthonormal shapes `(rank, length)`, and `basis.last_table()` for their moments."""
+        """The orthonormal shapes `(rank, length)`, and `basis.last_table()` for their moments.
+
+        The shapes are even and odd about the block's middle, in turn.
+        """
         samples = self.basis.highest(-1) * np.cos(np.pi * (np.arange(self.rank) + 0.5) / (2 * self.rank))
-        waves = self._waves(samples)
-        shapes = np.linalg.svd(np.vstack([waves.real, waves.imag]), full_matrices=False).Vh[: self.rank]
+        half = np.arange(self.length // 2) - (self.length - 1) / 2
+        angles = 2 * np.pi * np.outer(samples, half) / self.basis.grid[-1]
+        waves = np.stack([np.cos(angles), np.sin(angles)])
+        even, odd = np.linalg.svd(waves, full_matrices=False).Vh[:, : self.rank // 2] / np.sqrt(2)
+        shapes = np.hstack([even, even[:, ::-1], odd, -odd[:, ::-1]]).reshape(self.rank, self.length)
         starts = self.basis.last_table(step=self.length)
-        within = self._waves(np.array(self.basis.frequencies[-1])) @ shapes.T
+        turns = np.outer(self.basis.frequencies[-1], np.arange(self.length)) / self.basis.grid[-1]
+        within = np.exp(-2j * np.pi * turns) @ shapes.T
         table = (starts[0::2] + 1j * starts[1::2])[:, :, None] * within[:, None, :]
         return shapes, np.stack([table.real, table.imag], axis=1).reshape(len(starts), -1)
-
-    def _waves(self, frequencies: NDArray[np.float64]) -> NDArray[np.complex128]:
-        return np.exp(-2j * np.pi * np.outer(frequencies, np.arange(self.length)) / self.basis.grid[-1])
 
 
 def cheapest(basis: Basis) -> Blocks | None:
