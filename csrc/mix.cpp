@@ -7,55 +7,62 @@ namespace picp {
 namespace {
 
 constexpr int tile_rows = 4, tile_columns = vector_registers == 32 ? 4 : 2;
-constexpr Index prefetch_floats = 32;
+constexpr Index prefetch_floats = 64;
 
-struct Operand {
-  const float* data;
-  Index outer_stride, depth_stride;
+// A matrix of vectors of modes.
+template <class T>
+struct Vectors {
+  T* data;
+  Index row_stride, column_stride;
+
+  T* at(Index row, Index column) const { return data + row * row_stride + column * column_stride; }
 };
+
+Vectors<const float> vectors_of(ModeMatrix m, Index floats) {
+  return {m.data, m.adjoint ? floats : m.columns * floats, m.adjoint ? m.columns * floats : floats};
+}
 
 struct Product {
-  Operand a, b;
+  Vectors<const float> a, b;
+  Vectors<float> out;
   Index depth;
-  float* out;
-  Index row_stride, column_stride;
-  // a b = re(a) (b * real_signs) + im(a) (swapped b * imaginary_signs), whichever is conjugated.
-  Floats real_signs, imaginary_signs;
+  // a b = re(a) b + im(a) i b. Conjugating a negates the second term, and a conj(b) = conj(conj(a) b).
+  Floats turn_signs, result_signs;
 };
 
-template <int Height, int Width>
+template <int Height, int Width, bool Fetching>
 void multiply_tile(const Product& product, Index row, Index column, Index start, Index length) {
   const Product p = product;
   for_each_vector(length, [&](Index offset, int count) PICP_INLINE_LAMBDA {
     const Index at = start + offset;
-    const float *a = p.a.data + row * p.a.outer_stride + at, *b = p.b.data + column * p.b.outer_stride + at;
+    const float *a = p.a.at(row, 0) + at, *b = p.b.at(0, column) + at;
     Floats sums[Height][Width] = {};
-    for (Index step = 0; step < p.depth; ++step, a += p.a.depth_stride, b += p.b.depth_stride) {
-      Floats straight[Width], swapped[Width];
+    for (Index step = 0; step < p.depth; ++step, a += p.a.column_stride, b += p.b.row_stride) {
+      Floats straight[Width], turned[Width];
       unroll<Width>([&](int j) PICP_INLINE_LAMBDA {
-        __builtin_prefetch(b + j * p.b.outer_stride + prefetch_floats, 0, 2);
-        const Floats right = load(b + j * p.b.outer_stride, count);
-        straight[j] = flip_signs(right, p.real_signs);
-        swapped[j] = flip_signs(swap_parts(right), p.imaginary_signs);
+        if (Fetching) __builtin_prefetch(b + j * p.b.column_stride + prefetch_floats, 0, 2);
+        straight[j] = in_register(load(b + j * p.b.column_stride, count));
+        turned[j] = flip_signs(swap_parts(straight[j]), p.turn_signs);
       });
       unroll<Height>([&](int i) PICP_INLINE_LAMBDA {
-        const Floats left = load(a + i * p.a.outer_stride, count);
-        const Floats real = shuffle<[](int lane) { return lane & ~1; }>(left, left);
-        const Floats imaginary = shuffle<[](int lane) { return lane | 1; }>(left, left);
+        const Floats left = load(a + i * p.a.row_stride, count);
+        const Floats real = real_parts(left), imaginary = imaginary_parts(left);
         unroll<Width>([&](int j) PICP_INLINE_LAMBDA { sums[i][j] += real * straight[j]; });
-        unroll<Width>([&](int j) PICP_INLINE_LAMBDA { sums[i][j] += imaginary * swapped[j]; });
+        unroll<Width>([&](int j) PICP_INLINE_LAMBDA { sums[i][j] += imaginary * turned[j]; });
       });
     }
     unroll<Height * Width>([&](int n) PICP_INLINE_LAMBDA {
       const int i = n / Width, j = n % Width;
-      store(p.out + (row + i) * p.row_stride + (column + j) * p.column_stride + at, sums[i][j], count);
+      store(p.out.at(row + i, column + j) + at, flip_signs(sums[i][j], p.result_signs), count);
     });
   });
 }
 
+// The first tile fetches b for the others.
 template <int Width, int Height = tile_rows>
 void multiply_panel(const Product& p, Index row, Index rows, Index column, Index start, Index length) {
-  for (; row + Height <= rows; row += Height) multiply_tile<Height, Width>(p, row, column, start, length);
+  for (; row + Height <= rows; row += Height)
+    (row ? multiply_tile<Height, Width, false> : multiply_tile<Height, Width, true>)(p, row, column, start, length);
   if constexpr (Height > 1)
     if (row < rows) multiply_panel<Width, Height - 1>(p, row, rows, column, start, length);
 }
@@ -64,20 +71,13 @@ void multiply_panel(const Product& p, Index row, Index rows, Index column, Index
 
 void mix(ModeMatrix a, ModeMatrix b, Index floats, float* out, int threads) {
   const Index rows = a.adjoint ? a.columns : a.rows, columns = b.adjoint ? b.rows : b.columns;
-  const float a_sign = a.adjoint ? -1 : 1, b_sign = b.adjoint ? -1 : 1;
-  const Product product{
-      a.adjoint ? Operand{a.data, floats, a.columns * floats} : Operand{a.data, a.columns * floats, floats},
-      b.adjoint ? Operand{b.data, b.columns * floats, floats} : Operand{b.data, floats, b.columns * floats},
-      a.adjoint ? a.rows : a.columns,
-      out,
-      columns * floats,
-      floats,
-      pairs_of(1, b_sign),
-      pairs_of(-a_sign * b_sign, a_sign)};
+  const float turn = a.adjoint == b.adjoint ? 1 : -1;
+  const Product product{vectors_of(a, floats),          vectors_of(b, floats), {out, columns * floats, floats},
+                        a.adjoint ? a.rows : a.columns, pairs_of(-turn, turn), pairs_of(1, b.adjoint ? -1 : 1)};
 
-  // A chunk of b is a whole page if it is read only once, and otherwise short enough to stay in cache.
+  // A chunk of the modes is as long as lets a's part stay in cache, since memory is fastest in long runs.
   // Chunks shrink, down to a cache line, until every thread has several items.
-  const Index chunk_floats = rows <= tile_rows ? 1024 : 512;
+  const Index chunk_floats = std::clamp<Index>((1 << 17) / (rows * product.depth), 256, 2048);
   threads = threads_for(threads, 2. * rows * columns * product.depth * floats);
   const Index panels = ceil_div(columns, tile_columns), lines = ceil_div(floats, 16);
   const Index chunks = std::clamp(ceil_div(4 * threads, panels), ceil_div(floats, chunk_floats), lines);

@@ -57,7 +57,9 @@ class Basis(NamedTuple):
     def gains(self) -> NDArray[np.float64]:
         """Of the last axis's frequencies."""
         own_image = 2 * np.array(self.frequencies[-1]) % self.grid[-1] == 0
-        return np.where(own_image, 1, 2) / math.prod(self.grid) if self.normalized else np.ones(len(own_image))
+        return (
+            np.where(own_image, 1, 2) / math.prod(self.grid) if self.normalized else np.ones(len(own_image))
+        )
 
     def leading_tables(self, axis: int) -> NDArray[np.float64]:
         """`(2, highest + 1, size)`: the cosines, then the sines."""
