@@ -148,7 +148,8 @@ _set_class = vars(object)["__class__"].__set__
 def view_of_model(model: nn.Module, strict: bool) -> nn.Module:
     """The view of a whole model. It makes those of its parts as they are asked for."""
     model = original_of(model)
-    role = _role(model) if any(map(conventions.is_layer, model.modules())) else None
+    related = any(conventions.is_layer(m) or conventions.inverts_fft(m) for m in model.modules())
+    role = _role(model) if related else None
     return view(model, role or "unrelated", strict)
 
 

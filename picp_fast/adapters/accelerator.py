@@ -15,6 +15,7 @@ from picp_fast.adapters import checks, compiling, unfused
 from picp_fast.adapters.calls import Call, Settings
 from picp_fast.adapters.checks import Verdict
 from picp_fast.adapters.errors import Unsupported
+from picp_fast.adapters.rewriting import NO_FFT
 from picp_fast.adapters.state import State
 from picp_fast.ops import dispatch
 
@@ -97,7 +98,8 @@ class Accelerator:
             verdict = Verdict(_WAITING.state, str(reason))
         if self.spectral or verdict is not _WAITING:
             self.outcomes[verdict.replacement is not None, verdict.description] = None
-        if self.strict and self.spectral and not (verdict.replacement or checks.thread.is_checking):
+        left = not verdict.replacement and verdict.description != NO_FFT
+        if self.strict and self.spectral and left and not checks.thread.is_checking:
             name = type(module).__name__
             raise RuntimeError(f"{name} cannot be accelerated, and strict=True: it {verdict.description}")
         return verdict
@@ -138,10 +140,8 @@ class Accelerator:
             raise Unsupported("got an empty tensor")
         if private.other_function_mode_active(unfused.PointwiseKernels) and not checks.thread.is_checking:
             raise Unsupported("runs under a TorchFunctionMode")
-        if not self.spectral and settings.autocast:
-            raise Unsupported("runs under autocast")
-        if not self.spectral and private.has_global_hooks():
-            raise Unsupported("holds a module with hooks")
+        if settings.obstacle and not self.spectral:
+            raise Unsupported(settings.obstacle)
 
     def _known(self, history: _History, family: Hashable, shape: torch.Size, final: bool) -> Verdict | None:
         """A verdict that still stands. If `final`, a module that was once left stays so."""

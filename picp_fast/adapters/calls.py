@@ -13,8 +13,10 @@ from torch import Tensor, nn
 
 from picp_fast._utils import private
 from picp_fast.adapters.errors import Unsupported
+from picp_fast.ops import dispatch
 
 PLAIN = {Tensor, nn.Parameter}  # a subclass may give any operation another meaning
+_DTYPES = torch.float32, torch.float64, torch.complex64, torch.complex128
 _CPU = torch.device("cpu")
 _NOISE_PERIOD = 65_537  # a prime, so that no two axes of a tensor repeat in step
 
@@ -27,16 +29,25 @@ class Settings(NamedTuple):
     checkpointing: bool
     default_dtype: torch.dtype
     default_device: torch.device
+    obstacle: str | None  # to running a traced graph in the place of that code
 
     @classmethod
     def current(cls, device: torch.device) -> "Settings":
         autocast = private.any_autocast_enabled() and torch.is_autocast_enabled(device.type)
+        obstacle = None
+        if autocast:
+            obstacle = "runs under autocast"
+        elif private.has_global_hooks():
+            obstacle = "holds a module with hooks"
+        elif dispatch.exporting():  # a graph is for one batch size, and has complex tensors
+            obstacle = "is exported, and has weights in no layout that we know"
         return cls(
             torch.is_grad_enabled(),
             torch.get_autocast_dtype(device.type) if autocast else None,
             private.saved_tensors_hooks_active(),
             torch.get_default_dtype(),
             torch.get_default_device() if private.modes_active() else _CPU,
+            obstacle,
         )
 
     @contextmanager
@@ -75,8 +86,8 @@ class Call:
     def signature(self) -> Hashable:
         """All that Python can learn from the arguments, apart from the tensors' sizes."""
         tensors = self.tensors
-        if not tensors or tensors[0].dtype not in (torch.float32, torch.float64) or tensors[0].is_meta:
-            raise Unsupported("got no tensor of float32 or float64 values")
+        if not tensors or tensors[0].dtype not in _DTYPES or tensors[0].is_meta:
+            raise Unsupported("got no tensor of single or double precision")
         if len(tensors) > 1 and len(set(map(id, tensors))) < len(tensors):
             raise Unsupported("got the same tensor twice")
         return *map(_form, self.arguments), *[(name, _form(value)) for name, value in self.options.items()]
@@ -98,7 +109,7 @@ class Call:
     def with_noise(self, shape: Sequence[int] | None = None) -> "Call":
         """The same call on random tensors, which have this `shape` or else their own."""
         return self.with_tensors(
-            lambda t, seed: noise(t, seed, shape) if t.is_floating_point() else t.clone()
+            lambda t, seed: noise(t, seed, shape) if t.is_floating_point() or t.is_complex() else t.clone()
         )
 
 

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor, fx, nn
 
 from picp_fast._utils.threads import in_new_thread
-from picp_fast.adapters import conventions, fusion
-from picp_fast.adapters.calls import Call, Settings, noise
+from picp_fast.adapters import conventions, rewriting
+from picp_fast.adapters.calls import PLAIN, Call, Settings, noise
 from picp_fast.adapters.errors import Unsupported
+from picp_fast.adapters.rewriting import steps
 from picp_fast.adapters.sizes import Conditions, Shape
 from picp_fast.adapters.state import State, unwatched
 from picp_fast.adapters.trace import Tracer
-from picp_fast.adapters.wiring import Guess
+from picp_fast.adapters.wiring import Convention, Guess
 
 # With these alone a layer is a polynomial in its input and weights, and two polynomials that agree on a
 # random point are the same, gradients included. A clamp could hide between the points that a test tries.
@@ -52,7 +53,7 @@ Judge = Callable[[nn.Module, Call], Verdict]
 class _Thread(threading.local):
     is_checking = False
     # In a block's check, this runs in the place of each spectral layer.
-    run_layer: Callable[[nn.Module, Call, Judge], Tensor] | None = None
+    run_layer: Callable[[nn.Module, Call, Judge], Any] | None = None
 
 
 thread = _Thread()
@@ -64,10 +65,22 @@ def check(module: nn.Module, call: Call, settings: Settings, spectral: bool) -> 
 
 
 def _check(module: nn.Module, call: Call, settings: Settings, spectral: bool) -> Verdict:
-    thread.is_checking, state = True, State()
+    """A layer is first tried as one of a known layout, which is faster and serves many shapes."""
+    thread.is_checking = True
+    with settings.applied(call.tensors[0].device):
+        if spectral:
+            verdict = _concluded(partial(_check_layout, module, call))
+            if verdict.replacement or conventions.obstacle(module):
+                return verdict
+            if settings.obstacle:
+                return replace(verdict, description=settings.obstacle)
+        return _concluded(partial(_check_graph, module, call, spectral))
+
+
+def _concluded(attempt: Callable[[State], Verdict]) -> Verdict:
+    state = State()
     try:
-        with settings.applied(call.tensors[0].device):
-            return (_check_layer if spectral else _check_block)(module, call, state)
+        return attempt(state)
     except Unsupported as reason:
         return Verdict(state, str(reason))
     except Exception as error:  # the module's own forward is about to run, and raises what it should
@@ -85,14 +98,14 @@ class _Trial(NamedTuple):
     conditions: Conditions
 
 
-def _check_layer(module: nn.Module, call: Call, state: State) -> Verdict:
+def _check_layout(module: nn.Module, call: Call, state: State) -> Verdict:
     """Finds the convention that a spectral layer follows, for as many input shapes as it can."""
     if obstacle := state.watch(module, partial(conventions.obstacle, module)):
         raise Unsupported(obstacle)
-    if len(call.tensors) > 1 or not call.arguments or call.arguments[0] is not call.tensors[0]:
-        raise Unsupported("takes more than one tensor")
-    x = call.arguments[0]
-    guesses = list(conventions.guesses(module, *call.arguments[1:], **call.options))
+    x, *others = call.arguments or [None]
+    guesses = list(conventions.guesses(module, *others, **call.options))
+    if not guesses or len(call.tensors) > 1 or x is not call.tensors[0]:
+        raise Unsupported("has no layout that we know")
     weights = {id(p): noise(p, seed) for seed, p in enumerate(module.parameters(), 1)}
     attempt = partial(_trial, module, call, state, weights)
     for shapes, smallest in _test_shapes(x, guesses[0].smallest_grid):
@@ -177,39 +190,64 @@ def _first_that_agrees(module: nn.Module, guesses: list[Guess], trials: list[_Tr
     raise Unsupported(f"differs from what we expected by {min(errors):.1e} of the norm")
 
 
-def _check_block(module: nn.Module, call: Call, state: State) -> Verdict:
-    """Traces a module that calls spectral layers or 1x1 convolutions, and fuses its graph."""
+def _check_graph(module: nn.Module, call: Call, spectral: bool, state: State) -> Verdict:
+    """Traces a spectral layer of any design, or a block, and rewrites its graph."""
     call = call.with_noise()
-    tracer, signature = Tracer(call.tensors), call.signature()
+    tracer, signature = Tracer(call.tensors, _telling_weights(module) if spectral else None), call.signature()
     thread.run_layer = partial(_record_layer, tracer, state)
-    expected = state.watch(module, partial(tracer.run, call.run))
+
+    def forward() -> Any:
+        before = [getattr(*weight) for weight in state.derived]
+        result = call.run()
+        for (owner, name), old in zip(state.derived, before, strict=True):
+            if (new := getattr(owner, name)) is not old:
+                tracer.record(steps.store, (tracer.node(owner), name, new), {}, None).meta["effect"] = True
+        return result
+
+    expected = state.watch(module, partial(tracer.run, forward))
     if call.signature() != signature:
         raise Unsupported("changes a list that it is given")
-    description = fusion.fuse(tracer.graph)
-    forward = fx.GraphModule(nn.Module(), tracer.graph).forward
+    description = rewriting.rewrite(tracer.graph, spectral)
+    rewritten = fx.GraphModule(nn.Module(), tracer.graph).forward
     # Parameters and buffers are looked up in each call, so that they can be swapped.
     places = [state.place_of(value) or ({"": value}, "") for value in tracer.held]
 
     def replacement(module: nn.Module, *tensors: Tensor) -> Any:
-        return forward(*tensors, *[holder[name] for holder, name in places])
+        return rewritten(*tensors, *[holder[name] for holder, name in places])
 
-    error = _relative_error(tracer.rerun(partial(replacement, module, *call.tensors)), expected)
-    if error > _tolerance(call.tensors[0], convolutions=True):
+    with state.derived_restored():
+        actual = tracer.rerun(partial(replacement, module, *call.tensors))
+    if (error := _relative_error(actual, expected)) > _tolerance(call.tensors[0], convolutions=True):
         raise Unsupported(f"differs from its fused form by {error:.1e} of the norm")
+    if tracer.sharing(actual) != tracer.sharing(expected):
+        raise Unsupported(
+            "returns a copy where its fused form would return the tensor itself, or the reverse"
+        )
     return Verdict(state, description, replacement)
 
 
-def _record_layer(tracer: Tracer, state: State, layer: nn.Module, call: Call, judge: Judge) -> Tensor:
+def _telling_weights(layer: nn.Module) -> dict[int, Tensor]:
+    """Stand-ins that keep a signal's size. A new layer's weights are small enough to hide a fault."""
+    weights = [
+        p for p in layer.parameters() if type(p) in PLAIN and (p.is_floating_point() or p.is_complex())
+    ]
+    return {id(p): noise(p, seed) / max((1, *p.shape[:2])) ** 0.5 for seed, p in enumerate(weights, 100)}
+
+
+def _record_layer(tracer: Tracer, state: State, layer: nn.Module, call: Call, judge: Judge) -> Any:
+    """A layer of a known layout is one node. Any other becomes part of the block's graph."""
     tracer.check_settings()
     with tracer.paused(), unwatched():
         verdict = judge(layer, call)
         state.include(verdict.state)
-        if verdict.replacement is None:
+        if not (verdict.replacement or verdict.description in (rewriting.NO_FFT, rewriting.TOO_MANY_MODES)):
             tracer.refuse(f"calls a {type(layer).__name__} that was left as it is")
-        y = verdict.replacement(layer, *call.tensors)
-        nodes = {"convention": tracer.node(verdict.replacement), "module": tracer.node(layer)}
-        tracer.record(fusion.spectral, (), nodes | {"x": call.tensors[0]}, y)
-    return y
+        if isinstance(verdict.replacement, Convention):
+            y = verdict.replacement(layer, call.tensors[0])
+            nodes = {"convention": tracer.node(verdict.replacement), "module": tracer.node(layer)}
+            tracer.record(steps.spectral, (), nodes | {"x": call.tensors[0]}, y)
+            return y
+    return call.run()
 
 
 def _relative_error(actual: list[Tensor], expected: list[Tensor]) -> float:
@@ -217,7 +255,7 @@ def _relative_error(actual: list[Tensor], expected: list[Tensor]) -> float:
     if [(t.shape, t.dtype) for t in actual] != [(t.shape, t.dtype) for t in expected]:
         return math.inf
     errors = [_norm(a - b) / max(_norm(b), 1e-30) for a, b in zip(actual, expected, strict=True)]
-    return math.inf if any(map(math.isnan, errors)) else max(errors)
+    return math.inf if any(map(math.isnan, errors)) else max(errors, default=0)
 
 
 def _norm(tensor: Tensor) -> float:
@@ -226,7 +264,7 @@ def _norm(tensor: Tensor) -> float:
 
 def _tolerance(x: Tensor, convolutions: bool) -> float:
     """Both sides round, and on a GPU either may be allowed TF32."""
-    if x.dtype == torch.float64:
+    if x.dtype.to_real() == torch.float64:
         return 1e-12
     backends = [torch.backends.cuda.matmul, *[torch.backends.cudnn.conv] * convolutions]  # type: ignore[attr-defined]
     return 5e-3 if x.is_cuda and any(backend.fp32_precision == "tf32" for backend in backends) else 2e-5

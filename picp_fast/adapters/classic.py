@@ -25,7 +25,8 @@ def corner_names(module: nn.Module) -> list[str]:
         p.shape if p.is_complex() else p.shape[:-1] if p.shape[-1:] == (2,) else () for p in weights.values()
     }
     fits = len(shapes) == 1 and len(weights) == {3: 1, 4: 2, 5: 4, 6: 8}.get(len(shapes.pop()))
-    known = ("torch.nn.modules.conv", "tltorch")  # a kernel of two points, or a factor of another weight
+    # A kernel of two points, a list of weights, or the factors of one.
+    known = "torch.nn.modules.conv", "torch.nn.modules.container", "tltorch"
     is_known = fits and any(kind.__module__.startswith(known) for kind in type(module).__mro__)
     return list(weights) if fits and not is_known else []
 

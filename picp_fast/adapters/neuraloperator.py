@@ -10,21 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from picp_fast.adapters.wiring import Convention, Guess, Wiring, wired
+from picp_fast.ops.spectral import MOST_AXES
 
 
 def recognises(module: nn.Module) -> bool:
     """Whether it has the attributes of neuraloperator's `SpectralConv`."""
-    return all(
-        hasattr(module, name) for name in ("n_modes", "max_n_modes", "separable", "fft_norm", "weight")
-    )
-
-
-def obstacle(module: Any) -> str | None:
-    if getattr(module, "complex_data", False):
-        return "takes complex data"
-    if getattr(module, "fno_block_precision", "full") != "full":
-        return "computes in half precision"
-    return "has more than four axes" if len(module.n_modes) > 4 else None
+    names = "n_modes", "max_n_modes", "separable", "fft_norm", "resolution_scaling_factor", "weight"
+    return all(hasattr(module, name) for name in names)
 
 
 class _Layer(NamedTuple):
@@ -38,6 +30,8 @@ class _Layer(NamedTuple):
 
 
 def guesses(module: Any, *arguments: Any, **options: Any) -> Iterator[Guess]:
+    if getattr(module, "complex_data", False) or len(module.n_modes) > MOST_AXES:
+        return
     output_shape = options.get("output_shape", arguments[0] if arguments else None)
     modes = tuple(module.n_modes)
     scaling = tuple(module.resolution_scaling_factor or [1] * len(modes))

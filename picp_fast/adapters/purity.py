@@ -1,10 +1,11 @@
 """Which Python code a check has to watch, which it can trust, and which reaches outside the program."""
 
 import dis
+import inspect
 import sys
 from collections import defaultdict
 from functools import cache, lru_cache
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import NamedTuple
 
 # Their results depend on their arguments alone, but for the names in `_IMPURE`.
@@ -87,3 +88,20 @@ def names_by_line(code: CodeType) -> dict[int | None, Names]:
             else:
                 names.attributes.add(instruction.argval)
     return dict(lines)
+
+
+@lru_cache(maxsize=1024)
+def names_reached(kind: type, method: str) -> set[str]:
+    """The names in a method of the user's, and in the methods and global functions that those lead to."""
+    names, seen = {method}, set[FunctionType]()
+    while True:
+        scopes = [*map(vars, kind.__mro__), *[function.__globals__ for function in seen]]
+        values = [inspect.unwrap(v) for scope in scopes for name in names if callable(v := scope.get(name))]
+        found = {v for v in values if isinstance(v, FunctionType) and is_user_code(v.__module__)} - seen
+        if not found:
+            return names
+        seen |= found
+        codes = [function.__code__ for function in found]
+        for code in codes:
+            names.update(code.co_names)
+            codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]

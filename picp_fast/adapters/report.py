@@ -6,6 +6,7 @@ from torch import nn
 
 from picp_fast.adapters import conventions
 from picp_fast.adapters.accelerated import accelerator_of
+from picp_fast.adapters.rewriting import NO_FFT
 from picp_fast.nn import SpectralConv
 
 
@@ -46,7 +47,7 @@ def acceleration_report(model: nn.Module) -> Report:
         if accelerator and (accelerator.outcomes or accelerator.spectral or conventions.is_block(module)):
             outcomes = list(accelerator.outcomes)
             replaced, left = (tuple(text for was, text in outcomes if was == want) for want in (True, False))
-            entries.append(Entry(name, spectral, replaced, left))
+            entries.append(Entry(name, spectral and (bool(replaced) or left != (NO_FFT,)), replaced, left))
         elif isinstance(module, SpectralConv):
             entries.append(Entry(name, True, ("ours already",), ()))
         elif spectral:

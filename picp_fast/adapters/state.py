@@ -25,6 +25,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.weight_norm import WeightNorm
 
 from picp_fast._utils import private
 from picp_fast.adapters import purity
@@ -62,6 +63,7 @@ class State:
         self._included: list[State] = []
         self._found: dict[int, object] = {}  # holds each value, or its id could be reused
         self._places: dict[int, Place] = {}
+        self.derived: list[tuple[nn.Module, str]] = []  # weights that `weight_norm` sets anew in each call
         self._scopes: list[Mapping[str, Any]] = []  # the attributes of each thing found
         self._user_scopes: list[Mapping[str, Any]] = []
         self._names = {"forward"}
@@ -94,7 +96,8 @@ class State:
         gc.disable()  # its callbacks and finalizers would pass for the module's code
         sys.settrace(self._on_call)
         try:
-            result = function()
+            with self.derived_restored():
+                result = function()
         finally:
             sys.settrace(None)
             if was_collecting:
@@ -103,6 +106,15 @@ class State:
         if self._refusal or changed:
             raise self._refusal or Unsupported("changes attributes or globals as it runs")
         return result
+
+    @contextmanager
+    def derived_restored(self) -> Iterator[None]:
+        before = [(vars(module), name, vars(module)[name]) for module, name in self.derived]
+        try:
+            yield
+        finally:
+            for attributes, name, weight in before:
+                attributes[name] = weight
 
     def finish(self) -> None:
         """Frees what only `watch` needs."""
@@ -219,9 +231,13 @@ class State:
         attributes, name = vars(module), module.__class__.__name__
         self._watch_attributes(module)
         for hooks in [] if root else private.hook_tables(module):  # the root's run outside its `forward`
-            self._snapshot.length(hooks)
-            if hooks:
-                raise Unsupported("holds a module with hooks")
+            self._snapshot.contents(hooks) if hooks else self._snapshot.length(hooks)
+            for hook in hooks.values():
+                if type(hook) is not WeightNorm:
+                    raise Unsupported("holds a module with hooks")
+                self.derived.append((module, hook.name))
+                self._seen.add((id(attributes), hook.name))
+                self._follow_tensor(attributes[hook.name], (attributes, hook.name))
         if isinstance(module, torch.jit.ScriptModule) or nn.utils.parametrize.is_parametrized(module):
             raise Unsupported(f"holds a {name}")
         if not root and attributes.get("_compiled_call_impl"):
@@ -282,7 +298,8 @@ class State:
             else:
                 self._follow(value.__self__)
         elif isinstance(value, MethodType):
-            self._follow_all([value.__self__, value.__func__])
+            stateless = type(value.__self__).__module__.startswith("tensorly.backend")
+            self._follow_all([value.__func__] if stateless else [value.__self__, value.__func__])
         elif isinstance(value, partial):
             self._follow_all([value.func, value.args, value.keywords])
         elif isinstance(value, property):

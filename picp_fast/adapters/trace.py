@@ -5,7 +5,9 @@ reshapes. The module's own tensors are safe, since each operation gets stand-ins
 could not repeat is refused.
 """
 
+import itertools
 import operator
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NoReturn
@@ -50,6 +52,15 @@ def _map_tensors(function: Callable[[Tensor], Any], values: Any) -> Any:
     )
 
 
+def _tensors(values: Any) -> list[Tensor]:
+    return [value for value in leaves(values) if isinstance(value, Tensor)]
+
+
+def _shares_memory(a: Tensor, b: Tensor) -> bool:
+    strided = a.layout == b.layout == torch.strided
+    return a is b or (strided and a.untyped_storage() is b.untyped_storage())
+
+
 def _shape_depends_on_values(op: Any, args: Any) -> bool:
     if op is aten.index.Tensor:
         return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
@@ -72,7 +83,8 @@ class Tracer:
         self.is_paused = False
         self._device = inputs[0].device
         self._stand_ins = dict(stand_ins or {})
-        self._nodes: dict[int, tuple[object, fx.Node]] = {}  # holds each value, or its id could be reused
+        self._inputs = inputs
+        self._nodes: dict[int, tuple[object, fx.Node]] = {}  # by id, which must not be reused meanwhile
         self._settings = _autograd_settings()
         self._refusal: str | None = None
         self._is_random = False
@@ -88,19 +100,19 @@ class Tracer:
             result = function()
         if self._refusal:  # the module's own code has caught it
             raise Unsupported(self._refusal)
-        results = list(result) if type(result) in (tuple, list) else [result]
-        if not all(isinstance(item, Tensor) for item in results):
-            raise Unsupported("returns something other than tensors")
-        self.graph.output(
-            type(result)(map(self.node, result)) if results[0] is not result else self.node(result)
-        )
+        self.graph.output(self._output(result))
         self._nodes.clear()
-        return results
+        return _tensors(result)
 
     def rerun(self, function: Callable[[], Any]) -> list[Tensor]:
         """The results of another function, on the same stand-ins and the same random numbers."""
         with torch.no_grad(), self._same_random_numbers(), self.paused(), _Operations(self):
-            return leaves(function())
+            return _tensors(function())
+
+    def sharing(self, results: list[Tensor]) -> list[int]:
+        """For each result, the first among the inputs, stand-ins and results whose memory it shares."""
+        tensors = [*self._inputs, *self._stand_ins.values(), *results]
+        return [next(at for at, other in enumerate(tensors) if _shares_memory(t, other)) for t in results]
 
     def node(self, value: object) -> fx.Node:
         if id(value) not in self._nodes:
@@ -108,14 +120,16 @@ class Tracer:
             self._add_input(value)
         return self._nodes[id(value)][1]
 
-    def record(self, target: Callable[..., Any], arguments: Sequence[Any], options: Any, result: Any) -> None:
-        arguments, options = _map_tensors(self.node, (tuple(arguments), options))
-        node = self.graph.call_function(target, tuple(arguments), options)
+    def record(
+        self, target: Callable[..., Any], arguments: Sequence[Any], options: Any, result: Any
+    ) -> fx.Node:
+        node = self.graph.call_function(target, *_map_tensors(self.node, (tuple(arguments), options)))
         if isinstance(result, (tuple, list)):
             for index, item in enumerate(result):
                 self._bind(item, self.graph.call_function(operator.getitem, (node, index)))
         else:
             self._bind(result, node)
+        return node
 
     def check_settings(self) -> None:
         if _autograd_settings() != self._settings:
@@ -171,8 +185,7 @@ class Tracer:
             result = op(*actual, **options)
             if recording and op is aten.lift_fresh.default:  # a constant, from `torch.tensor` or NumPy
                 self._constants += 1
-                self.record(aten.clone.default, args, kwargs, result)
-                self.node(result).meta["constant"] = True
+                self.record(aten.clone.default, args, kwargs, result).meta["constant"] = actual[0]
                 return result
             if unchanged := bool(args) and result is actual[0]:  # as after dropout in eval mode
                 result = args[0]
@@ -183,7 +196,9 @@ class Tracer:
             if op in (aten.detach.default, aten.detach_.default) and self._is_blank(args[0]):
                 self._bind(result, self.node(args[0]))  # torch's own doing, after `zeros` or `tensor`
             else:
-                self.record(op, args, kwargs, result)
+                pairs = itertools.product(_tensors(result), _tensors(actual))
+                shares = not private.is_mutating(op) and any(itertools.starmap(_shares_memory, pairs))
+                self.record(op, args, kwargs, result).meta["shares_memory"] = shares
         return result
 
     def _prepare(self, op: Any, args: Any, kwargs: Any) -> None:
@@ -227,19 +242,29 @@ class Tracer:
         blank = name.endswith("_like") or name.startswith("new_") or "constant" in node.meta
         return node.op == "call_function" and (blank or not node.all_input_nodes)
 
+    def _output(self, value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(self._output, value))
+        if type(value) is dict and all(type(key) is str for key in value):
+            return {key: self._output(item) for key, item in value.items()}
+        if not (value is None or isinstance(value, Tensor)):
+            raise Unsupported("returns something other than tensors")
+        return value if value is None else self.node(value)
+
     def _add_input(self, value: object) -> None:
         last = self._last_input
         with self.graph.inserting_after(last) if last else self.graph.inserting_before():
-            self._last_input = self.graph.placeholder(f"input_{len(self._nodes)}")
+            self._last_input = self.graph.placeholder(f"input_{len(self.graph.nodes)}")
         self._bind(value, self._last_input)
 
     def _bind(self, value: object, node: fx.Node) -> None:
-        self._nodes[id(value)] = value, node
-        if isinstance(value, Tensor):
+        nodes, key = self._nodes, id(value)
+        nodes[key] = value, node
+        if isinstance(value, Tensor):  # a deep model's results would not all fit in memory at once
+            nodes[key] = weakref.ref(value, lambda _: nodes.pop(key, None)), node
             with self.paused():
-                node.meta.update(
-                    shape=tuple(value.shape), dtype=value.dtype, contiguous=value.is_contiguous()
-                )
+                form = {"shape": tuple(value.shape), "dtype": value.dtype, "device": value.device}
+                node.meta.update(form, contiguous=value.is_contiguous())
 
 
 class _Calls(TorchFunctionMode):

@@ -32,10 +32,14 @@ class PointwiseKernels(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _CONVOLUTIONS and not kwargs and _mixes_channels(_CONVOLUTIONS[function], *args):
             return ops.linear(args[0], args[1].flatten(1), *args[2:3])
-        exact_gelu = function is functional.gelu and args and kwargs in (None, {}, {"approximate": "none"})
-        if exact_gelu and _suits_kernels(args[0]) and args[0].is_contiguous():
-            return elementwise.gelu(args[0], "cpu")
+        if function is functional.gelu and args and kwargs in (None, {}, {"approximate": "none"}):
+            return gelu(args[0])
         return function(*args, **(kwargs or {}))
+
+
+def gelu(x: Tensor) -> Tensor:
+    """GELU, on our kernel where that is faster than torch's."""
+    return elementwise.gelu(x, "cpu") if _suits_kernels(x) and x.is_contiguous() else functional.gelu(x)
 
 
 def is_pointwise(kernel: Any, stride: Any = (1,), padding: Any = (0,), _: Any = (), groups: int = 1) -> bool:

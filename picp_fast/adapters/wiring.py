@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from picp_fast import ops
+from picp_fast.ops import activations
 from picp_fast.ops.layer import without_autocast
 
 # For each entry of a weight along a leading axis: the frequency that it reads and the one that it writes,
@@ -30,13 +31,13 @@ class Convention:
         x: Tensor,
         skip: Tensor | None = None,
         bias: Tensor | None = None,
-        gelu: bool = False,
+        activation: activations.Name | None = None,
     ) -> Tensor:
         if (own := module._parameters.get("bias")) is not None:
             bias = own.flatten() if bias is None else own.flatten() + bias
         with without_autocast(x):
             return ops.spectral_conv(
-                x, self.weight(module), skip, bias, gelu=gelu, output_shape=self.output_shape,
+                x, self.weight(module), skip, bias, activation=activation, output_shape=self.output_shape,
                 frequencies=self.frequencies,
             )  # fmt: skip
 

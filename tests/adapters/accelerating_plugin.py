@@ -9,6 +9,11 @@ import picp_fast as pf
 outcomes = Counter()
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:  # our settings make every warning an error
+        item.add_marker(pytest.mark.filterwarnings("ignore:::neuralop"))
+
+
 @pytest.fixture(autouse=True)
 def _accelerated(request, monkeypatch):
     built = []

@@ -12,8 +12,11 @@ def results(model, inputs):
     inputs = [x.detach().requires_grad_() for x in inputs]
     y = model(*inputs)
     leaves = [*inputs, *[p for p in model.parameters() if p.requires_grad]]
-    gradients = torch.autograd.grad(y, leaves, torch.randn(y.shape).to(y), materialize_grads=True)
-    flat = [(torch.view_as_real(g.resolve_conj()) if g.is_complex() else g).flatten() for g in gradients]
+    gradients = torch.autograd.grad(
+        y, leaves, torch.randn(y.shape, dtype=y.dtype).to(y), materialize_grads=True
+    )
+    y, *real = [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in (y, *gradients)]
+    flat = [gradient.flatten() for gradient in real]
     return y, *flat[: len(inputs)], torch.cat(flat[len(inputs) :])
 
 

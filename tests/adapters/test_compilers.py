@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 import picp_fast as pf
-from bench import peers
+from bench import designs, peers
+from bench.layers import Shape
 from tests.adapters.support import Block, assert_same, edited, ran_fft, sample
 from tests.support import relative_error
 
@@ -41,6 +42,13 @@ def test_one_graph_holds_our_kernels(model, compile_):
         assert_same(compiled, model, sample(batch))
     assert all("picp_fast.spectral_conv" in graph and "fft" not in graph for graph in compile_.graphs)
     assert compile_.graphs
+
+
+def test_one_graph_holds_the_truncated_transforms(compile_):
+    model, x = designs.Conditioned(Shape(2, 4, (8, 8), 2), layers=1), torch.randn(2, 1, 8, 8)
+    assert_same(compile_(pf.accelerate(model), fullgraph=True), model, x)
+    (graph,) = compile_.graphs
+    assert all(f"picp_fast.{op}" in graph for op in ("truncated_transform", "mode_product", "finish_block"))
 
 
 def test_dynamic_shapes_run_on_our_kernels_outside_the_graph(compile_):

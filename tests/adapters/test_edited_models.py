@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch.nn.functional import gelu
+from torch.nn.functional import gelu, silu
 from torch.utils.checkpoint import checkpoint
 
 import picp_fast as pf
@@ -24,13 +24,25 @@ class ClipGradient(torch.autograd.Function):
 
 
 @pytest.mark.parametrize(
+    "edit",
+    [
+        lambda self, s: s * 1.001,
+        lambda self, s: s.roll(1, 2),
+        lambda self, s: s.conj(),
+        lambda self, s: s + s.detach(),
+        lambda self, s: torch.complex(s.real.clamp(max=100), s.imag),  # no test input reaches the bound
+    ],
+)
+def test_an_edit_between_the_transforms_is_kept(edit):
+    layer = edited(Layer, "edit", edit)
+    fast = pf.accelerate(layer, strict=True)
+    assert_same(fast, layer, 100 * sample())
+    assert entry(fast, "").replaced == ("analysis, 2 x mix, synthesis",)
+
+
+@pytest.mark.parametrize(
     ("edit", "reason"),
     [
-        (lambda self, s: s * 1.001, "differs"),
-        (lambda self, s: s.roll(1, 2), "differs"),
-        (lambda self, s: s.conj(), "runs _conj"),
-        (lambda self, s: s + s.detach() * 0, "runs detach"),
-        (lambda self, s: torch.complex(s.real.clamp(max=1e6), s.imag), "runs clamp"),
         (lambda self, s: s if s.abs().max() < 1e6 else s / 2, "reads a tensor's values"),
         (lambda self, s: s * (1 + 1e-9 * random.random()), "random numbers"),
         (lambda self, s: s * (1 + 1e-9 * np.random.rand()), "random numbers"),
@@ -53,7 +65,7 @@ def test_each_shape_and_mode_gets_its_own_check():
     for training, size in [(False, 8), (False, 10), (True, 8), (True, 10), (False, 10)]:
         assert_same(fast.train(training), layer.train(training), sample(2, (size, size)))
     assert entry(fast, "").replaced == ("classic",)
-    assert len(entry(fast, "").left) == 1
+    assert entry(fast, "").left == ("met a new shape or state, which is checked only once it recurs",)
 
 
 def test_float64_runs_on_the_portable_path():
@@ -90,6 +102,11 @@ def in_place_sum(self, x):
     return gelu(y)
 
 
+def with_tanh(self, x):
+    x = x / x.std()  # where tanh saturates, its slope magnifies any rounding
+    return (self.w(x) + self.w.bias[:, None, None] + self.conv(x)).tanh()
+
+
 def reused_branch(self, x):
     y = self.conv(x)
     return gelu(y + self.w(x)) * y
@@ -106,6 +123,12 @@ def input_changed_between(self, x):
     view = x.transpose(2, 3)
     x.mul_(2)
     return self.conv(view) + y
+
+
+def changed_through_a_reshape(self, x):
+    y = self.conv(x) + self.w(x)
+    y.flatten(2).mul_(2)
+    return y
 
 
 def through_numpy(self, x):
@@ -133,7 +156,18 @@ def tensor_hook(self, x):
         (lambda self, x: gelu(self.conv(x) + self.w(x), approximate="tanh"), "replaced (spectral + skip)"),
         (lambda self, x: gelu(self.conv(x) + self.w(x.flip(2))), "replaced (spectral, linear)"),
         (lambda self, x: torch.add(self.conv(x), self.w(x), alpha=2), "replaced (spectral, linear)"),
-        (lambda self, x: (self.conv(x) + self.w(x)).relu_() + 1, "replaced (spectral + skip)"),
+        (lambda self, x: (self.conv(x) + self.w(x)).relu_() + 1, "replaced (spectral + skip + relu)"),
+        (lambda self, x: silu(self.w(x) + self.conv(x), inplace=True), "replaced (spectral + skip + silu)"),
+        (
+            with_tanh,
+            "(spectral + skip + tanh)",
+        ),
+        (lambda self, x: self.w(x) - self.conv(x), "replaced (linear, spectral)"),
+        (
+            lambda self, x: self.conv(x) - (x - self.w(self.w(x).relu())),
+            "replaced (spectral, mlp + residual)",
+        ),
+        (lambda self, x: (-1 - self.conv(x) - self.w(silu(self.w(x)))).relu(), "mlp + residual + relu"),
         (lambda self, x: self.conv(self.w(gelu(self.w(x))) + x), "replaced (mlp + residual, spectral)"),
         (lambda self, x: torch.dropout(self.conv(x) + self.w(x), 0.5, True), "replaced (spectral + skip)"),
         (
@@ -143,7 +177,8 @@ def tensor_hook(self, x):
             "spectral + skip",
         ),
         (lambda self, x: self.conv(x) + x, "nothing to fuse"),
-        (input_changed_between, "in place"),
+        (input_changed_between, "replaced (linear, spectral)"),
+        (changed_through_a_reshape, "in place"),
         (through_numpy, "no operation shows"),
         (lambda self, x: self.conv(x) + self.w(x) * self.w.bias.data[0], "replaced (spectral, linear)"),
         (lambda self, x: self.conv(x) + self.w(x) * self.w.bias[0].item(), "reads a tensor's values"),

@@ -68,8 +68,7 @@ def test_random_models(seed):
     fast = pf.accelerate(model, strict=True)
     assert_same(fast, model, torch.randn(2, 2, *[rng.randint(6, 11) for _ in range(axes)]))
     left = [reason for entry in pf.acceleration_report(fast) for reason in entry.left]
-    # Its 3D resampling of the skip fills a spectrum in place.
-    assert set(left) <= {"has nothing to fuse", "changes a shared tensor in place (copy_.default)"}
+    assert set(left) <= {"has nothing to fuse"}
 
 
 def test_default_model_is_fused_whole(device):
@@ -150,10 +149,10 @@ def test_its_registry_of_models_is_left_alone():
     assert models.base_model.BaseModel._models == registered
 
 
-def test_complex_data_stays_and_says_why():
-    model = models.FNO((4, 4), 1, 1, hidden_channels=4, complex_data=True)
-    fast, x = pf.accelerate(model), torch.randn(1, 1, 8, 8, dtype=torch.cfloat)
-    assert torch.equal(fast(x), model(x))
-    assert entry(fast, "fno_blocks.convs.0").left == ("takes complex data",)
-    with pytest.raises(RuntimeError, match="takes complex data"):
-        pf.accelerate(model, strict=True)
+@pytest.mark.parametrize("grid", [(9,), (8, 7), (5, 6, 4)])
+def test_complex_data(grid):
+    model = models.FNO((4,) * len(grid), 1, 1, hidden_channels=4, n_layers=2, complex_data=True)
+    fast, x = pf.accelerate(model, strict=True), torch.randn(2, 1, *grid, dtype=torch.cfloat)
+    assert_same(fast, model, x)
+    assert_all_replaced(fast)
+    assert "2 x synthesis + skip, 4 x mlp + residual" in entry(fast, "fno_blocks").replaced[1]

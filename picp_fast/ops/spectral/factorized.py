@@ -1,6 +1,5 @@
 """The factorized layer of Tran et al. (F-FNO), composed of other ops so that no field is transposed."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -10,8 +9,8 @@ from torch.nn import functional
 from picp_fast.ops import dispatch
 from picp_fast.ops.layer import check_field, check_parameter, result_dtype, without_autocast
 from picp_fast.ops.pointwise import linear
-from picp_fast.ops.spectral import reference, transforms
-from picp_fast.ops.spectral.basis import Basis
+from picp_fast.ops.spectral.mixing import mix
+from picp_fast.ops.spectral.transforms import transform
 
 
 def factorized_conv(
@@ -39,29 +38,9 @@ def factorized_conv(
 
 
 def _along(axis: int, x: Tensor, weight: Tensor) -> Tensor:
-    """The 1D layer along one axis, with the grid seen as `(before, size, after)`."""
-    batch, (inputs, outputs, modes, _), shape = x.shape[0], dispatch.shape_of(weight), dispatch.shape_of(x)
-    before, size, after = math.prod(shape[2:axis]), shape[axis], math.prod(shape[axis + 1 :])
-    modes = min(modes, size // 2 + 1)
-    weight = weight.narrow(2, 0, modes)
-    if after == 1:
-        spectrum = transforms.along_last_axes(x.view(batch, inputs, before, size), [size], [modes], False)
-        mixed = _mixed(spectrum.transpose(3, 4).unsqueeze(-1), weight).squeeze(-1).transpose(3, 4)
-        y = transforms.along_last_axes(mixed, [size], [modes], True)
-    else:  # the transform is a 1x1 convolution, with this axis as the channels
-        (table,) = reference.tables(Basis((size,), (range(modes),), normalized=False), x)
-        (inverse,) = reference.tables(Basis((size,), (range(modes),), normalized=True), x)
-        spectrum = linear(x.view(batch * inputs * before, size, after), table)
-        mixed = _mixed(spectrum.view(batch, inputs, before, 2, modes, after), weight)
-        y = linear(mixed.flatten().view(batch * outputs * before, 2 * modes, after), inverse.T)
-    return y.view(batch, outputs, *shape[2:])
-
-
-def _mixed(spectrum: Tensor, weight: Tensor) -> Tensor:
-    """`(batch, channels, before, 2, modes, after)` through each mode's complex matrix, as a real one."""
-    batch, inputs, before, _, modes, after = spectrum.shape
-    real, imaginary = weight.permute(3, 2, 1, 0).unbind()
-    matrices = torch.cat([torch.cat([real, -imaginary], 2), torch.cat([imaginary, real], 2)], 1)
-    columns = spectrum.permute(4, 3, 1, 0, 2, 5).flatten().view(modes, 2 * inputs, batch * before * after)
-    products = torch.bmm(matrices, columns).view(modes, 2, weight.shape[1], batch, before, after)
-    return products.permute(3, 2, 4, 1, 0, 5)
+    """The 1D layer along one axis. Each line of the grid is a row for the modes' matrices."""
+    size = dispatch.shape_of(x)[axis]
+    modes = min(dispatch.shape_of(weight)[2], size // 2 + 1)
+    lines = transform(x, [axis], [size], [modes]).movedim((1, axis), (-3, -2))
+    spectrum = mix(lines, weight.narrow(2, 0, modes)).movedim((-3, -2), (1, axis))
+    return transform(spectrum, [axis], [size], [modes], normalized=True, adjoint=True).contiguous()

@@ -36,16 +36,16 @@ class OuterAxis:
 
     def synthesize(
         self, spectrum: Tensor, basis: Basis, x: Tensor | None, skip: Tensor | None, bias: Tensor | None,
-        gelu: bool, out: Tensor, slope: Tensor | None,
+        activation: int, out: Tensor, slope: Tensor | None,
     ) -> None:  # fmt: skip
-        partial, bare = _partial(spectrum, basis), x is None and bias is None and not gelu
+        partial, bare = _partial(spectrum, basis), x is None and bias is None and not activation
         torch.bmm(_waves(basis, spectrum).mH, _matrices(spectrum), out=_matrices(partial))
         z = out if bare else memory.empty(out.shape, spectrum)
         self.inner.synthesize(
-            partial.flatten(1, 2), inner_basis(basis), None, None, None, False, z.flatten(1, 2), None
+            partial.flatten(1, 2), inner_basis(basis), None, None, None, 0, z.flatten(1, 2), None
         )
         if not bare:
-            fft.finish_block(z, x, skip, bias, gelu, out, slope)
+            fft.finish_block(z, x, skip, bias, activation, out, slope)
 
 
 def _partial(spectrum: Tensor, basis: Basis) -> Tensor:
