@@ -29,12 +29,16 @@ struct Block {
 class Pool {
  public:
   Block* lend(Index wanted) {
-    const Index size = round_up(wanted, wanted > huge_page / 2 ? huge_page : granule);
+    // Whole huge pages, unless they would add more than a third. Such a block gets no room to grow either, since the
+    // system would put a huge page under its end.
+    const bool ragged = 3 * round_up(wanted, huge_page) > 4 * wanted;
+    const Index size = round_up(wanted, ragged ? granule : huge_page);
+    const bool grows = size < largest_growing && !(ragged && wanted > huge_page / 2);
     const Index peak = std::max(peak_bytes_, lent_bytes_ - spare_bytes_ + size), slack = std::min(peak / 2, most_slack);
     auto block = closest(size, size + std::clamp<Index>(slack - spare_bytes_, 0, size));
     if (block == idle_.end()) {
       trim(peak + slack - lent_bytes_ - size);
-      block = allocate(size < largest_growing ? Index(std::bit_ceil(std::size_t(size))) : size);
+      block = allocate(grows ? Index(std::bit_ceil(std::size_t(size))) : size);
     }
     lent_.splice(lent_.begin(), idle_, block), idle_bytes_ -= block->size;
     block->size = std::max(block->size, size), block->spare = block->size - size;

@@ -1,7 +1,7 @@
 """Output tensors. On the CPU, large ones reuse memory: fresh pages cost more than the kernels do.
 
 The pool, in `csrc/python/pool.cpp`, holds at most 512 MiB more than was ever in use at once, and at most
-2 GiB unused. A tensor of more than 1 MiB takes whole huge pages, of 2 MiB.
+2 GiB unused. A tensor takes whole huge pages, of 2 MiB, if they add no more than a third to it.
 """
 
 import math
