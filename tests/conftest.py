@@ -11,7 +11,7 @@ if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
 import picp_fast as pf  # noqa: E402
-from picp_fast.ops import dispatch, memory, plans  # noqa: E402
+from picp_fast.ops import deferred, dispatch, memory, plans  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -80,6 +80,7 @@ def _seeded_with_poisoned_outputs(monkeypatch):
     """An element that a kernel fails to write shows as NaN, and not as the last test's right answer."""
     torch.manual_seed(0)
     plans.forget()  # a plan would hold on to what an earlier test patched
+    deferred.forget()
     empty = memory.empty
 
     def poisoned(*arguments, **options):

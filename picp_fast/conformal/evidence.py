@@ -17,6 +17,7 @@ from picp_fast._utils.masks import checked_mask
 from picp_fast.conformal.engine.arithmetic import absolute, grid_mean, output_like, per_channel
 from picp_fast.conformal.engine.batch import Batch, Inputs
 from picp_fast.conformal.engine.masks import filled, refuse_empty_masks
+from picp_fast.ops import deferred
 from picp_fast.ops.dispatch import shape_of
 from picp_fast.physics import Physics
 
@@ -90,6 +91,7 @@ class Evidence:
         return self.sources.estimates_error or self.sources.filter is not None
 
     @cached_property
+    @deferred.at_once()
     def residual(self) -> Tensor:
         """R: by how much the prediction violates the equation."""
         if self.sources.physics is None:
@@ -102,6 +104,7 @@ class Evidence:
         return self.raw_estimate if self.sources.filter is None else self.sources.filter(self)
 
     @cached_property
+    @deferred.at_once()
     def raw_estimate(self) -> Tensor:
         """The equation's own, or that of `solve`, before any filter."""
         physics, solve, cycles = self.sources.physics, self.sources.solve, self.sources.cycles

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from picp_fast.conformal.engine.arithmetic import absolute, output_like, per_channel
 from picp_fast.conformal.evidence import Evidence
+from picp_fast.ops import deferred
 from picp_fast.ops.dispatch import shape_of
 from picp_fast.physics import storable
 
@@ -79,6 +80,7 @@ class Blend:
     def uses_estimate(self) -> bool:
         return any("estimate" in name for name in self.weights)
 
+    @deferred.at_once()
     def fused_scores(self, evidence: Evidence, truth: Tensor) -> Tensor | None:
         """PI-CP's scores, if this is its scale and the physics can give them without storing the residual."""
         score, lam = getattr(evidence.sources.physics, "score", None), self.weights.get("residual", ())

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from picp_fast._utils import private
 from picp_fast._utils.checks import checked_count
+from picp_fast.ops import deferred
 from picp_fast.ops.layer import without_autocast
 from picp_fast.physics.boundaries import (
     Boundary,
@@ -201,6 +202,7 @@ class Equation:
         solution = self._solve(x, u, cycles, one_step)
         return failures.bridged(solution.sub_(u.reshape(solution.shape))).flatten(1, 2)
 
+    @deferred.at_once()
     def _solve(self, x: Tensor, u: Tensor, cycles: int, one_step: bool) -> Tensor:
         """A new tensor (batch, snapshots, variables, *grid), with NaN for a snapshot that failed."""
         failures.refuse_export()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from picp_fast._utils.checks import checked_count
+from picp_fast.ops import deferred
 from picp_fast.ops.dispatch import widened
 from picp_fast.ops.fields import positive
 from picp_fast.ops.layer import without_autocast
@@ -69,6 +70,7 @@ class Evolution(OnGrid):
         raise NotImplementedError
 
     @torch.no_grad()
+    @deferred.at_once()
     def check(self, x: Tensor, y: Tensor) -> float:
         """How far true samples are from solving the equation: ‖time_step · residual‖ / ‖y‖, over the batch.
 

@@ -98,7 +98,8 @@ def evaluate(
         return _channel(name, field, x, u, boundary)
     if isinstance(field, Tensor):
         # An equation has no `.to()`, so the tensors that it holds follow the solution to its device.
-        return _on_grid(name, field.to(u.device) if field.is_cpu else field, u, boundary)
+        there = field.to(u.device, non_blocking=u.is_cuda) if field.is_cpu else field
+        return _on_grid(name, there, u, boundary)
     return _on_grid(name, field(x), u, boundary)
 
 

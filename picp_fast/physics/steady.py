@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from picp_fast._utils.checks import checked_count
+from picp_fast.ops import deferred
 from picp_fast.ops.dispatch import widened
 from picp_fast.physics import solvers
 from picp_fast.physics.domain import OnGrid
@@ -28,6 +29,7 @@ class Steady(OnGrid):
         raise NotImplementedError
 
     @torch.no_grad()
+    @deferred.at_once()
     def estimate_error(self, x: Tensor, u: Tensor, cycles: int = 1) -> Tensor:
         """An estimate of solution - u, from the residual of `u` and that many multigrid cycles.
 
@@ -42,6 +44,7 @@ class Steady(OnGrid):
         return system.volumes()[0, 0] == 0
 
     @torch.no_grad()
+    @deferred.at_once()
     def solve(
         self, x: Tensor, guess: Tensor | None = None, *, tolerance: float = 1e-6, max_cycles: int = 500
     ) -> Tensor:
@@ -60,6 +63,7 @@ class Steady(OnGrid):
         return e.add_(u).to(start.dtype).to(start.device)
 
     @torch.no_grad()
+    @deferred.at_once()
     def check(self, x: Tensor, y: Tensor) -> float:
         """How far true samples are from solving the equation: ‖solution - y‖ / ‖y‖, over the batch.
 

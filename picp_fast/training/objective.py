@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from picp_fast._utils.group import ALONE
+from picp_fast.ops import deferred
 from picp_fast.physics import Physics
 from picp_fast.training.batch import Batch
 from picp_fast.training.losses import check_shapes, norms, pinball, relative_l2, zeroed
@@ -31,6 +32,7 @@ class Objective:
     """`samples` are a few training samples. They give the channels' sizes, and try the user's functions."""
 
     @torch.no_grad()
+    @deferred.at_once()
     def __init__(
         self,
         loss: Loss | None,

@@ -14,6 +14,7 @@ from picp_fast._utils.checks import checked_count
 from picp_fast._utils.files import tensors_of
 from picp_fast._utils.group import Group
 from picp_fast._utils.seeding import seeded
+from picp_fast.ops import deferred
 from picp_fast.training.batch import Batch
 from picp_fast.training.data import Samples
 from picp_fast.training.history import History
@@ -89,6 +90,7 @@ class Trainer:
     def run_epoch(self, update: Callable[..., None]) -> None:
         history = self.history
         history.losses.append(self._train(history.epochs, update))
+        deferred.settle()  # which names the cause if the physics gave NaN
         self._stop_if_diverged("the loss", history.losses[-1])
         if self.validation is not None:
             history.validation_losses.append(self._validate(self.validation))

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import picp_fast as pf
+from picp_fast.ops import deferred
 from picp_fast.physics.boundaries import FACES
 from tests.ops.support import VIEWS, Calls
 from tests.physics.support import random_walls
@@ -199,9 +200,9 @@ def test_a_bad_coefficient_is_named(device, value, row, column):
     physics, (x, u) = random_physics(2, 0), (t.to(device) for t in random_fields(3, (5, 37)))
     x[2, 0, row, column] = value
     message = rf"coefficient must be positive and finite, but is {value:g} in sample 2 .* \({row}, {column}\)"
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=message), deferred.at_once():
         physics(x, u)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=message), deferred.at_once():
         physics.score(x, u, u, 1.0)
 
 

@@ -1,8 +1,8 @@
 """The diffusion residual f + div(k grad u), alone or fused with the conformal score.
 
 Tensors are (batch, 1, *grid), of one shape, type and device, with any strides. `stencil.py` describes the
-stencil. A k that is not positive and finite raises. Where nothing can (in a CUDA graph, and while the
-reference is traced or transformed), the residual is NaN at that point.
+stencil. A k that is not positive and finite raises, on a GPU in a later call. There, and where nothing can
+raise (in a CUDA graph, and while the reference is traced or transformed), the residual is NaN at that point.
 """
 
 from collections.abc import Sequence
@@ -14,13 +14,13 @@ from torch import Tensor
 from picp_fast.ops import dispatch, memory
 from picp_fast.ops.diffusion import reference
 from picp_fast.ops.diffusion.stencil import pins
-from picp_fast.ops.fields import packed, positive, require_positive
+from picp_fast.ops.fields import packed, positive, refuse_flagged
 
 
 def residual(
     u: Tensor, k: Tensor, source: Tensor | float, stencil: Sequence[float], harmonic: bool, check: bool = True
 ) -> Tensor:
-    """Without `check`, k is taken on trust, and a GPU is not waited for."""
+    """Without `check`, k is taken on trust."""
     backend = dispatch.choose(u)
     if backend != "reference":
         run = _run_residual if dispatch.direct(u, k, source) else _RESIDUAL
@@ -70,8 +70,8 @@ def _run_residual(
     truth = None if truth is None else packed(truth)
     kernel = dispatch.implementation("diffusion", backend, u).residual
     faulty = kernel(packed(u), packed(k), source, uniform_source, truth, weight, stencil, harmonic, out)
-    if check and faulty:
-        require_positive("coefficient", k)  # only now is k read again, to name the place
+    if check:
+        refuse_flagged("coefficient", k, faulty)
     return out
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from picp_fast.ops import dispatch
+from picp_fast.ops import dispatch, plans
 from picp_fast.ops.select import reference
 
 # A sample brackets the rank by this many standard deviations. A miss costs time, never exactness.
@@ -27,7 +27,7 @@ def kth_value(x: Tensor, k: int | Sequence[int], dim: int | None = None) -> Tens
     """
     if not isinstance(x, Tensor) or x.is_complex():
         raise TypeError(f"x must be a tensor of real numbers, got {getattr(x, 'dtype', type(x).__name__)}")
-    if isinstance(k, np.ndarray | Tensor):
+    if type(k) is not int and isinstance(k, np.ndarray | Tensor):
         k = k.tolist()
     if dim is None:
         # Order does not matter, so a permuted tensor is read as it lies in memory.
@@ -36,7 +36,8 @@ def kth_value(x: Tensor, k: int | Sequence[int], dim: int | None = None) -> Tens
         raise IndexError(f"dim={dim} is out of range for a tensor of shape {tuple(x.shape)}")
     dim %= x.ndim
     before, length, after = x.shape[:dim], x.shape[dim], x.shape[dim + 1 :]
-    ranks = [_checked(rank, length) for rank in (k if isinstance(k, Sequence) else [k])]
+    several = type(k) is not int and isinstance(k, Sequence)  # a quick answer for the commonest k
+    ranks = [_checked(rank, length) for rank in (k if several else [k])]  # type: ignore[union-attr]
     if not ranks:
         raise ValueError("k is empty: expected at least one rank")
 
@@ -44,9 +45,11 @@ def kth_value(x: Tensor, k: int | Sequence[int], dim: int | None = None) -> Tens
     backend = dispatch.choose(x, (torch.float32, torch.float64))
     if backend == "reference" or len(ranks) > _MOST_RANKS:
         out = reference.select(x, ranks)
+    elif not plans.needs_gradient((x,)) and (planned := plans.find(_select, (x,), ranks, backend)):
+        out = planned(x)
     else:
-        out = (_select if dispatch.direct(x) else _SELECT)(x, ranks, backend)
-    return out.view((len(ranks), *before, *after) if isinstance(k, Sequence) else (*before, *after))
+        out = _SELECT(x, ranks, backend)
+    return out.view((len(ranks), *before, *after) if several else (*before, *after))
 
 
 def _checked(rank: Any, length: int) -> int:
