@@ -178,9 +178,17 @@ PICP_INLINE void for_each_vector(Index length, Body&& body) {
   if (offset < length) body(offset, int(length - offset));
 }
 
-// Both return b if either is NaN.
+// Both return b if either is NaN. GCC does not always see that this is one instruction.
+#if defined(__AVX512F__)
+PICP_INLINE Floats min(Floats a, Floats b) { return _mm512_maskz_min_ps(0xffff, a, b); }
+PICP_INLINE Floats max(Floats a, Floats b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+#elif defined(__AVX2__)
+PICP_INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+PICP_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+#else
 PICP_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
 PICP_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+#endif
 PICP_INLINE Floats abs(Floats v) { return Floats(Ints(v) & 0x7fffffff); }
 
 // v, negated in the lanes where `signs` is negative.
