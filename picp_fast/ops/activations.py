@@ -1,7 +1,7 @@
 """The activations that the layers fuse, in plain PyTorch. Ops and kernels know each by its number."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
@@ -31,6 +31,12 @@ def number(name: str | None, gelu: bool = False) -> int:
 def apply(z: Tensor, activation: int) -> Tensor:
     """z through the activation with this number."""
     return _FUNCTIONS[activation](z) if activation else z
+
+
+def apply_in_place(z: Tensor, activation: int) -> None:
+    """`apply`, over z."""
+    if activation:
+        getattr(torch.ops.aten, f"{get_args(Name)[activation - 1]}_").default(z)
 
 
 def slope(z: Tensor, activation: int) -> Tensor:

@@ -28,9 +28,11 @@ def tables(build: Builder, key: Hashable, x: Tensor) -> list[Tensor]:
 
 @lru_cache(maxsize=64)
 def _stored(build: Builder, key: Hashable, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
-    return in_new_thread(
-        lambda: [t.to(device, dtype) for t in build(key, torch.float64, torch.device("cpu"))]
-    )
+    def built() -> list[Tensor]:
+        exact = build(key, torch.float64, torch.device("cpu"))
+        return [t.to(device, dtype if t.is_floating_point() else t.dtype) for t in exact]
+
+    return in_new_thread(built)
 
 
 def used_on(x: Tensor, tensors: Tables) -> Tables:

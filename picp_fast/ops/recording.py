@@ -94,6 +94,8 @@ class _Recorder(TorchFunctionMode):
             return function(*args, **kwargs or {})
         name = getattr(function, "__name__", "")
         result = self._run(function, args, kwargs or {})
+        if args and self._is_view_of_constant(result, args[0]):  # which is a constant too
+            return result
         if _holds_tensors(result) or name == "__setitem__":
             self._write(function, args, kwargs or {}, None, result)
         elif name not in _QUESTIONS:
@@ -118,6 +120,11 @@ class _Recorder(TorchFunctionMode):
         exec(compile(source, "<picp_fast replay>", "exec"), names)
         run: Any = names.pop("replay")  # which leaves no cycle to delay the release of the tables
         return Replay(run, constants, source)
+
+    def _is_view_of_constant(self, result: object, base: object) -> bool:
+        if not (isinstance(result, Tensor) and isinstance(base, Tensor)) or base in self._variables:
+            return False
+        return result is not base and result.untyped_storage() is base.untyped_storage()
 
     def _run(self, function: Any, arguments: Sequence[Any], options: Any) -> Any:
         self.within_step = True

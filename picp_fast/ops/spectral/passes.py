@@ -44,8 +44,12 @@ class _Side(NamedTuple):
         activation: int = 0, slope: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
         """A field of the dtype of x."""
-        out = memory.empty((*spectrum.shape[:2], *self.basis.grid), x)
         through_skip = None if skip is None else x
+        if self.transforms is fft:  # whose library brings its own memory for the result
+            return fft.synthesized(spectrum, self.basis, through_skip, skip, bias, activation, slope).to(
+                x.dtype
+            )
+        out = memory.empty((*spectrum.shape[:2], *self.basis.grid), x)
         self.transforms.synthesize(spectrum, self.basis, through_skip, skip, bias, activation, out, slope)
         return out
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from picp_fast.ops import activations, constants, dispatch
 from picp_fast.ops.pointwise.reference import add_bias, linear
-from picp_fast.ops.spectral import fft
+from picp_fast.ops.spectral import fft_reference
 from picp_fast.ops.spectral.basis import Basis, layer_bases
 
 _MOST_MODES, _MOST_ON_A_LINE = 40, 24  # per corner; past this, full FFTs are faster
@@ -41,7 +41,7 @@ def spectral_conv(
 def analyze(x: Tensor, basis: Basis) -> Tensor:
     """The transform that `basis` describes, of x `(batch, channels, *grid)`."""
     if _needs_fft(basis, x):
-        return torch.view_as_real(fft.transform(x, basis)).permute(x.ndim, *range(2, x.ndim), 0, 1)
+        return torch.view_as_real(fft_reference.transform(x, basis)).permute(x.ndim, *range(2, x.ndim), 0, 1)
     *leading, last = tables(basis, x)
     z = last @ x.flatten(0, -2).T
     for axis, table in reversed(list(enumerate(leading))):
@@ -77,7 +77,7 @@ def synthesize(spectrum: Tensor, basis: Basis) -> Tensor:
     """The adjoint of `analyze`: the real part of Σ gain(k) · X[k] exp(2πi k·n / grid)."""
     if _needs_fft(basis, spectrum):
         parts = spectrum.permute(-2, -1, *range(1, spectrum.ndim - 2), 0)
-        return fft.adjoint(torch.view_as_complex(parts.contiguous()), basis)
+        return fft_reference.adjoint(torch.view_as_complex(parts.contiguous()), basis)
     *leading, last = tables(basis, spectrum)
     z = spectrum  # flattened before each view, which otherwise ties an export to its batch size
     for table in leading:
