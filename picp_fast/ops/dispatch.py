@@ -6,6 +6,7 @@ An op runs on its kernels where it has some, and on its reference, in plain PyTo
 import importlib
 import operator
 import threading
+import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -81,7 +82,7 @@ def choose(
     elif x.is_cpu and forced != "triton" and not native.available():
         obstacle = "the C++ kernels were not built"
     elif (x.is_cuda or forced == "triton") and not _triton_supports(x.device):
-        obstacle = "it needs Triton, and an NVIDIA GPU of compute capability 8.0 or later"
+        obstacle = "it needs Triton, a C compiler, and an NVIDIA GPU of compute capability 8.0 or later"
     elif is_tracing():
         obstacle = "torch.jit.trace cannot record the kernels"
     elif transforms_active() and not (transformable and _rules_are_followed()):
@@ -105,7 +106,11 @@ def _is_supported(device: torch.device) -> bool:
     if device.type == "cpu":  # in its interpreter
         return True
     # AMD's GPUs are "cuda" devices too.
-    return not torch.version.hip and torch.cuda.get_device_capability(device) >= OLDEST_CARD
+    if torch.version.hip or torch.cuda.get_device_capability(device) < OLDEST_CARD:
+        return False
+    if obstacle := _import("launch").obstacle():
+        warnings.warn(f"{device} takes the portable path, which is slower, since {obstacle}", stacklevel=1)
+    return not obstacle
 
 
 def float64_device(device: torch.device) -> torch.device:

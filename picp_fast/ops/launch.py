@@ -1,6 +1,9 @@
 """Launches Triton kernels on the device and current stream of their tensors."""
 
 import inspect
+import os
+import shutil
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
@@ -95,6 +98,18 @@ def _compile_and_run(kernel: Any, programs: int, arguments: Sequence[Any], const
     return _compile_and_run(
         kernel, programs, arguments, constants | {"num_stages": constants["num_stages"] - 1}
     )
+
+
+def obstacle() -> str | None:
+    """Why we cannot launch on this machine's GPUs, or None. It builds each launcher from C source."""
+    has_compiler = triton.knobs.build.impl or os.getenv("CC") or shutil.which("gcc") or shutil.which("clang")
+    if not has_compiler and sys.platform != "win32":  # where Triton brings its own
+        return "Triton needs a C compiler: install gcc, or name one in CC"
+    try:
+        triton.runtime.driver.active.get_current_target()  # builds its first module
+    except Exception as error:  # as when Python's headers or libcuda.so.1 are missing
+        return f"Triton could not build its driver ({error})"
+    return None
 
 
 class Card(NamedTuple):

@@ -118,6 +118,7 @@ def test_only_cards_that_triton_supports_get_its_kernels(
 ):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(dispatch, "_import", lambda _: SimpleNamespace(obstacle=lambda: None))
     monkeypatch.setattr(dispatch, "find_spec", lambda name: triton or None)
     dispatch._is_supported.cache_clear()
     request.addfinalizer(dispatch._is_supported.cache_clear)
@@ -126,3 +127,27 @@ def test_only_cards_that_triton_supports_get_its_kernels(
     if expected == "reference":
         with pf.backend("triton"), pytest.raises(RuntimeError, match=r"capability 8\.0"):
             dispatch.choose(x)
+
+
+@pytest.mark.parametrize(
+    ("compiler", "message"), [(None, "needs a C compiler"), ("/usr/bin/gcc", "build its driver.*Python.h")]
+)
+def test_a_card_whose_launchers_cannot_be_built_takes_the_portable_path(
+    monkeypatch, request, compiler, message
+):
+    def target():
+        raise RuntimeError("Python.h: No such file")
+
+    triton = pytest.importorskip("triton")
+    monkeypatch.setattr(
+        triton.runtime, "driver", SimpleNamespace(active=SimpleNamespace(get_current_target=target))
+    )
+    monkeypatch.setattr("shutil.which", lambda _: compiler)
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    dispatch._is_supported.cache_clear()
+    request.addfinalizer(dispatch._is_supported.cache_clear)
+    x = SimpleNamespace(dtype=torch.float32, is_cpu=False, is_cuda=True, device=torch.device("cuda", 0))
+    with pytest.warns(match=f"portable path.*{message}") as caught:
+        assert dispatch.choose(x) == dispatch.choose(x) == "reference"
+    assert len(caught) == 1
