@@ -5,6 +5,7 @@ from torch._dynamo.exc import BackendCompilerFailed
 
 from bench import (
     accelerate,
+    blocks,
     calibration,
     elasticity,
     features,
@@ -14,6 +15,7 @@ from bench import (
     portable,
     quantile,
     residual,
+    training,
     variants,
 )
 from bench.case import Case, Contest, Run
@@ -25,6 +27,8 @@ def all_cases(device: torch.device) -> list[Case]:
         case
         for suite in (
             layers,
+            blocks,
+            training,
             portable,
             features,
             formulas,

@@ -7,6 +7,7 @@ import torch
 
 import picp_fast as pf
 from picp_fast.check import check_kernels
+from picp_fast.ops import constants, plans
 from tests.nn.support import gradients, lively, small_fno
 from tests.ops.support import operands
 from tests.support import assert_matches_reference, on_reference, relative_error
@@ -69,9 +70,11 @@ def test_an_unaligned_input_gets_its_own_kernel():
     assert relative_error(pf.ops.spectral_conv(shifted, weight), expected) < 1e-6
 
 
-def test_kernels_follow_the_current_stream():
+@pytest.mark.parametrize("calls", [1, 3], ids=["recorded", "replayed"])
+@torch.no_grad()
+def test_kernels_follow_the_current_stream(calls):
     model, x = small_fno().cuda(), torch.randn(2, 2, 8, 8, device="cuda")
-    expected, late = model(x), torch.zeros_like(x)
+    expected, late = [model(x) for _ in range(calls)][-1], torch.zeros_like(x)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(200_000_000)
@@ -85,10 +88,10 @@ def test_cuda_graph_outlives_the_cache_of_tables(modes):
     from picp_fast.ops.spectral.triton import tables  # here, since not every platform has Triton
 
     model, x = small_fno(modes=modes).cuda(), torch.randn(2, 2, 150, 8, device="cuda")
-    gradients(model, x)
+    gradients(model, x), gradients(model, x)  # so that the graph captures the replays of plans
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         captured = gradients(model, x)
-    tables._cached.cache_clear()
+    tables._cached.cache_clear(), constants._stored.cache_clear(), plans.forget()
     litter = [torch.full((128, 2, 128), torch.nan, device="cuda") for _ in range(64)]
     x.normal_()
     graph.replay()

@@ -51,6 +51,7 @@ def train(
     on_epoch: Callable[[int, float], object] | None = None,
     progress: bool = True,
     distributed: bool = False,
+    cuda_graph: bool = False,
 ) -> Surrogate:
     """Train `model` in place with Adam, and return it as a `Surrogate` that works in physical units.
 
@@ -87,6 +88,9 @@ def train(
         progress: whether to draw a bar on standard error.
         distributed: whether each process of the default group makes this call, with all the data, and takes
             a share of each batch.
+        cuda_graph: whether to replay the forward and backward passes as a CUDA graph after the first epoch,
+            which helps where a batch is too small to keep the GPU busy. It needs one process, samples of one
+            size that fit on the GPU, and a model and loss whose Python code does the same in every step.
 
     Returns:
         The surrogate, in eval mode. Its `history` holds each epoch's losses.
@@ -113,7 +117,7 @@ def train(
         with seeded(seed, device=device):
             _resample_coarse_inputs(surrogate, next(_first_samples(data)))
             objective = Objective(loss, physics, surrogate.quantiles, _first_samples(data))
-        trainer = Trainer(surrogate, objective, settings, data, held_out, group)
+        trainer = Trainer(surrogate, objective, settings, data, held_out, group, cuda_graph)
         run = asdict(settings) | objective.description
         if checkpoint is not None or group.size > 1:
             run |= _fingerprints("data", data) | _fingerprints("validation", held_out)

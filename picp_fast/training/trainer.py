@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from picp_fast._utils.seeding import seeded
 from picp_fast.ops import deferred
 from picp_fast.training.batch import Batch
 from picp_fast.training.data import Samples
+from picp_fast.training.graphs import GraphedStep
 from picp_fast.training.history import History
 from picp_fast.training.objective import Objective
 from picp_fast.training.surrogate import Surrogate
@@ -57,6 +59,7 @@ class Trainer:
         data: Samples,
         validation: Samples | None,
         group: Group,
+        cuda_graph: bool = False,
     ) -> None:
         self.surrogate, self.objective, self.settings = surrogate, objective, settings
         self.data, self.validation, self.group = data, validation, group
@@ -69,6 +72,10 @@ class Trainer:
         )
         self.history = History()
         self.best: dict[str, Tensor] = {}  # the weights of the best epoch, if there is validation
+        if cuda_graph and (data.index_device.type != "cuda" or group.size > 1):
+            raise ValueError("cuda_graph=True needs one process, and samples of one size that fit on its GPU")
+        self._wants_graph = cuda_graph
+        self._graphed: GraphedStep | None = None
 
     @property
     def is_finished(self) -> bool:
@@ -99,6 +106,7 @@ class Trainer:
                 self.best = {name: t.to("cpu", copy=True) for name, t in tensors_of(self.surrogate).items()}
 
     def result(self) -> Surrogate:
+        self._graphed = None  # and with it the graphs' memory
         self.optimizer.zero_grad()
         if self.history.best_epoch < self.history.epochs:
             self.surrogate.load_state_dict(self.best, strict=False)
@@ -113,6 +121,7 @@ class Trainer:
             # Anew each epoch: DDP regroups the gradients after its first steps, which changes their rounding,
             # and a resumed run must do so at the same steps. A static graph lets parameters go unused.
             model = DistributedDataParallel(model, static_graph=True)
+        differentiate = self._graphed or partial(self._differentiate, model)
         with seeded(settings.seed, epoch, device=self.device), ExitStack() as stack:
             steps = torch.randperm(len(self.data)).to(self.data.index_device).split(settings.batch_size)
             if group.rank:  # all processes shuffle alike, but each has its own dropout
@@ -122,20 +131,26 @@ class Trainer:
                 self.optimizer.param_groups[0]["lr"] = (
                     settings.learning_rate * (1 + math.cos(math.pi * elapsed)) / 2
                 )
-                self.optimizer.zero_grad()
-                # A process that a short batch leaves without a sample still joins in, with a weight of zero.
-                share = indices[group.rank :: group.size]
-                batches = self.data.batches(share if len(share) else indices[:1])
-                predictions = self._predictions(model, batches)
-                total = error = torch.cat([*map(self.objective.errors, predictions, batches)])
-                if settings.physics_weight:
-                    penalty = torch.cat([*map(self.objective.penalties, predictions, batches)])
-                    total = error + settings.physics_weight * penalty
-                (total.mean() * (len(share) * group.size / len(indices))).backward()
+                errors.append(differentiate(indices))
                 self.optimizer.step()
-                errors.append(error.detach()[: len(share)])
                 update(advance=1)
+        if self._wants_graph and not self._graphed:  # only now: in a graph, no sample's checks can raise
+            self._graphed = GraphedStep(differentiate, self.surrogate.parameters(), self.device)
         return group.sum(torch.cat(errors).sum(0, keepdim=True)).item() / len(self.data)
+
+    def _differentiate(self, model: nn.Module, indices: Tensor) -> Tensor:
+        """Puts a batch's gradients in the parameters, and gives the losses of this process's samples."""
+        group, physics_weight = self.group, self.settings.physics_weight
+        self.optimizer.zero_grad()
+        # A process that a short batch leaves without a sample still joins in, with a weight of zero.
+        share = indices[group.rank :: group.size]
+        batches = self.data.batches(share if len(share) else indices[:1])
+        predictions = self._predictions(model, batches)
+        total = error = torch.cat([*map(self.objective.errors, predictions, batches)])
+        if physics_weight:
+            total = error + physics_weight * torch.cat([*map(self.objective.penalties, predictions, batches)])
+        (total.mean() * (len(share) * group.size / len(indices))).backward()
+        return error.detach()[: len(share)]
 
     @torch.no_grad()
     def _validate(self, samples: Samples) -> float:
