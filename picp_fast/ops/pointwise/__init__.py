@@ -17,7 +17,13 @@ _WIDEST_FUSED = {"triton": 64}
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """The 1x1 convolution of x `(batch, inputs, *grid)` with weight `(outputs, inputs)`."""
+    """A 1x1 convolution: the same linear map on the channels of each point.
+
+    Args:
+        x: `(batch, inputs, *grid)`.
+        weight: `(outputs, inputs)`, as in `nn.Linear`.
+        bias: `(outputs,)`.
+    """
     _, inputs = _checked_layer(weight, bias)
     check_field(x, inputs)
     return _linear(x, (weight, bias))
@@ -28,11 +34,23 @@ def mlp(
     gate: Tensor | None = None, *, hidden_activation: activations.Name = "gelu",
     activation: activations.Name | None = None, gelu: bool = False,
 ) -> Tensor:  # fmt: skip
-    """`linear(hidden_activation(linear(x, w1, b1)), w2, b2)`, without ever storing the hidden layer.
+    """Two 1x1 convolutions around an activation. The hidden layer is stored in neither direction.
 
-    A `residual`, shaped like the result, is added to it, times `gate`, which has a factor per channel.
-    That sum can go through a last `activation`. Both are "gelu", "relu", "silu" or "tanh", and `gelu=True` is
-    short for `activation="gelu"`.
+    The result is `activation(linear(hidden_activation(linear(x, w1, b1)), w2, b2) + gate * residual)`.
+
+        y = pf.ops.mlp(x, first.weight, first.bias, second.weight, second.bias)
+
+    Args:
+        x: `(batch, inputs, *grid)`.
+        w1: `(hidden, inputs)`.
+        b1: `(hidden,)`.
+        w2: `(outputs, hidden)`.
+        b2: `(outputs,)`.
+        residual: shaped like the result. It comes with a `gate`.
+        gate: `(outputs,)`, a factor for each channel of the residual.
+        hidden_activation: "gelu", "relu", "silu" or "tanh".
+        activation: one of those after the sum, or None. It needs a residual.
+        gelu: True is short for `activation="gelu"`.
     """
     (hidden, inputs), (outputs, _) = _checked_layer(w1, b1), _checked_layer(w2, b2)
     check_parameter("second weight", w2, outputs, hidden)

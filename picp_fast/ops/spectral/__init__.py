@@ -27,17 +27,24 @@ def spectral_conv(
     output_shape: Sequence[int] | None = None,
     frequencies: Sequence[Sequence[tuple[int, int]]] | None = None,
 ) -> Tensor:
-    """`activation(irfftn(weight · rfftn(x)) + skip · x + bias)`, computed on the kept modes alone.
+    """A spectral convolution or a whole Fourier block, computed on the kept modes alone.
 
-    x is `(batch, inputs, *grid)` on one to four axes. `weight` is `(inputs, outputs, *modes, 2)`, real and
-    imaginary parts last. On a leading axis of K modes, entry j is frequency j - K//2; on the last it is j.
-    Modes that a grid cannot hold are left out. `skip` is `(outputs, inputs)`. `output_shape` evaluates the
-    result on another grid of the same domain.
+    The result is `activation(irfftn(weight · rfftn(x)) + skip · x + bias)`, and is differentiable.
 
-    `activation` is "gelu", "relu", "silu", "tanh" or None. `gelu=True` is short for the first.
+        y = pf.ops.spectral_conv(x, layer.weight, skip.weight, skip.bias, activation="gelu")
 
-    `frequencies` serves other conventions: for each leading axis, and each entry of the weight along it, the
-    frequency that it reads and the frequency that it writes.
+    Args:
+        x: `(batch, inputs, *grid)`, on one to four axes.
+        weight: `(inputs, outputs, *modes, 2)`, with real and imaginary parts last. On a leading axis of K
+            modes, entry j is frequency j - K//2. On the last it is j. Modes that a grid cannot hold are left
+            out.
+        skip: `(outputs, inputs)`, the weight of a 1x1 convolution beside the spectral one.
+        bias: `(outputs,)`.
+        activation: "gelu", "relu", "silu", "tanh" or None.
+        gelu: True is short for `activation="gelu"`.
+        output_shape: another grid of the same domain to evaluate the result on. It takes no `skip`.
+        frequencies: for other conventions. For each leading axis, and each entry of the weight along it, the
+            frequency that the entry reads and the one that it writes.
     """
     shape = dispatch.shape_of(weight)
     if not 1 <= len(shape) - 3 <= MOST_AXES or shape[-1] != 2 or 0 in shape:
