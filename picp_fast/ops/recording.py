@@ -1,13 +1,13 @@
 """Records what a function does with its tensors, and writes that down as straight-line Python.
 
 A step is a kernel's launch, an allocation or any torch call. All else that the function does, such as
-checking shapes, choosing tiles and looking up tables, leaves only constants behind. A spectral layer gives:
+checking shapes, choosing tiles and looking up tables, leaves only constants behind. A layer gives about this:
 
     def replay(t0, t1):
-        t2 = new_empty_0(t0, 20, 32, 24, 12, 2)
-        analyze_1(to_dlpack_2(t0), ..., to_dlpack_2(t2), 8)
-        t3 = new_empty_0(t2, 20, 32, 24, 12, 2)
-        mix_3(to_dlpack_2(t2), False, to_dlpack_2(t1), False, to_dlpack_2(t3), 8)
+        t2 = new_empty_0(t0, 1, 32, 24, 12, 2)
+        analyze_3(tables_1, to_dlpack_2(t0), None, None, to_dlpack_2(t2), 8)
+        t3 = new_empty_0(t2, 1, 32, 24, 12, 2)
+        mix_4(to_dlpack_2(t2), False, to_dlpack_2(t1), False, to_dlpack_2(t3), 8)
         del t2
         ...
 
@@ -15,12 +15,12 @@ The text holds only names that are made here, and integers.
 """
 
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 Conversion = Callable[[Tensor], object]
 
@@ -63,12 +63,13 @@ def step(function: Callable[..., Any], *arguments: Any, convert: Conversion | No
 def record(function: Callable[..., Any], tensors: Sequence[Tensor | None]) -> tuple[Any, Replay | None]:
     """`function(*tensors)`, and its replay. A function that reads a tensor's values has none."""
     inputs = [t if t is None else t.detach() for t in tensors]  # so a tensor given twice has two names
-    _current.recorder = recorder = _Recorder(inputs)
+    recorder = _Recorder(inputs)
     try:
+        _current.recorder = recorder
         with recorder:
             result = function(*inputs)
     finally:
-        _current.recorder = None
+        _current.recorder, recorder.within_step = None, True  # inert, should Ctrl-C leave it on torch's stack
     return result, recorder.replay(result) if recorder.is_complete else None
 
 
@@ -83,7 +84,8 @@ class _Recorder(TorchFunctionMode):
 
     def __init__(self, inputs: Sequence[Tensor | None]) -> None:
         self.is_complete, self.within_step = True, False
-        self._variables = WeakIdKeyDictionary()
+        # By id. A weak dictionary has callbacks, which swallow the KeyboardInterrupt that falls in them.
+        self._variables: dict[int, tuple[weakref.ref[Tensor], str]] = {}
         self._constants: dict[int, tuple[str, object]] = {}
         self._lines: list[str] = []
         self._last_lines: dict[str, int] = {}  # on which each variable is used
@@ -121,8 +123,12 @@ class _Recorder(TorchFunctionMode):
         run: Any = names.pop("replay")  # which leaves no cycle to delay the release of the tables
         return Replay(run, constants, source)
 
+    def _variable(self, tensor: Tensor) -> str | None:
+        reference, name = self._variables.get(id(tensor), (None, None))
+        return name if reference and reference() is tensor else None
+
     def _is_view_of_constant(self, result: object, base: object) -> bool:
-        if not (isinstance(result, Tensor) and isinstance(base, Tensor)) or base in self._variables:
+        if not (isinstance(result, Tensor) and isinstance(base, Tensor)) or self._variable(base):
             return False
         return result is not base and result.untyped_storage() is base.untyped_storage()
 
@@ -148,7 +154,7 @@ class _Recorder(TorchFunctionMode):
         name = f"t{len(self._last_lines)}"
         self._last_lines[name] = len(self._lines)
         if result is not None:
-            self._variables[result] = name
+            self._variables[id(result)] = weakref.ref(result), name
         return name
 
     def _spelled(self, value: Any, convert: Conversion | None = None) -> str:
@@ -161,7 +167,7 @@ class _Recorder(TorchFunctionMode):
         if not isinstance(value, Tensor):
             self.is_complete &= not _holds_tensors(value)
             return self._constant(value)
-        if (name := self._variables.get(value)) is not None:
+        if (name := self._variable(value)) is not None:
             self._last_lines[name] = len(self._lines)
         name = name or self._constant(value)
         return f"{self._constant(convert)}({name})" if convert else name
