@@ -78,7 +78,7 @@ void write_tiles(const Basis& basis, Index samples, Skip skip, const Epilogue& f
     const Rows<float> out = bare ? finish.out[tile] : partial;
     Lookahead ahead(channels * tile.length * (basis.columns / 2 + skip.x.channels));
     fetch(ahead, skip.x, next);
-    fetch_outputs(ahead, finish, bare ? next : tile);
+    if (finish.out.data != skip.x.data) fetch_outputs(ahead, finish, bare ? next : tile);
     for (Index done = 0, line = tile.start / size, point = tile.start % size; done < tile.length; ++line, point = 0) {
       const Index count = std::min(size - point, tile.length - done);
       const Strided factors = amplitudes(tile.sample, line);

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from picp_fast import ops
-from picp_fast.ops import dispatch, elementwise, plans
+from picp_fast.ops import dispatch, elementwise, memory, plans
 from picp_fast.ops.layer import without_autocast
 from picp_fast.ops.spectral import consuming_block, factorized_conv
 
@@ -86,7 +86,11 @@ def features(x: Tensor, coordinates: bool, *constants: Tensor) -> Tensor:
         else:  # linspace would fix the size in an export for any grid
             positions = (torch.arange(size, device=x.device) / size).to(x.dtype)
         extras.append(positions.view(size, *[1] * (len(grid) - 1 - axis)))
-    return torch.cat([x, *[t.expand(x.shape[0], 1, *grid) for t in (*extras, *constants)]], dim=1)
+    channels = [x, *[t.expand(x.shape[0], 1, *grid) for t in (*extras, *constants)]]
+    if not (x.is_cpu and dispatch.is_eager() and dispatch.direct(x)):
+        return torch.cat(channels, dim=1)
+    shape = x.shape[0], x.shape[1] + len(channels) - 1, *grid
+    return torch.cat(channels, dim=1, out=memory.empty(shape, x))  # fresh pages would take a twentieth of a call
 
 
 def padded(x: Tensor, margins: Sequence[int]) -> Tensor:
