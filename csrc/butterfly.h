@@ -45,9 +45,11 @@ PICP_INLINE void butterfly(const Basis& basis, Index j, Index k, const float* fr
   });
   const Index *from_at = towards == Towards::modes ? sum_at : mode_at;
   const Index *to_at = towards == Towards::modes ? mode_at : sum_at;
+  const float* next_plane = (towards == Towards::modes ? to : from) + basis.spectrum_floats();
 
   for_each_vector(columns, [&](Index at, int length) PICP_INLINE_LAMBDA {
     const auto turned = [&](Floats z, int i) PICP_INLINE_LAMBDA {
+      __builtin_prefetch(next_plane + mode_at[i] + at);
       const Floats phase = load(basis.phases + mode_at[i] + at), across = imaginary_parts(phase) * times_i(z);
       return real_parts(phase) * z + (towards == Towards::modes ? across : -across);
     };

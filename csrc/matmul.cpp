@@ -97,7 +97,11 @@ constexpr Index next_piece(Index left, Index most) {
 
 template <Form form>
 PICP_INLINE void multiply_block(Index m, Index n, const Operands& op) {
-  for (Index column = 0; column < n;) {
+  Index column = 0;
+  if constexpr (form == Form::plain)  // a single row has too few sums to hide their latency, unless it is long
+    for (; m == 1 && column + tallest_tile * lanes <= n; column += tallest_tile * lanes)
+      multiply_tile<form, 1, tallest_tile>(op, 0, column, lanes);
+  while (column < n) {
     const int vectors = int(next_piece(ceil_div(n - column, lanes), widest_tile(form)));
     const int last_lanes = int(std::min<Index>(n - column - (vectors - 1) * lanes, lanes));
     Index tallest = 0;

@@ -6,6 +6,9 @@
 namespace picp {
 namespace {
 
+constexpr Index strip_points = 64;  // of a hidden layer, which then stays in the first cache
+static_assert(tile_points % strip_points == 0 && strip_points % batch_lanes == 0);
+
 int threads_for_layer(int threads, Index samples, Index points, Index inputs, Index outputs) {
   const Index tiles = samples * ceil_div(points, tile_points);
   return threads_for(int(std::min<Index>(threads, tiles)), double(samples) * points * inputs * outputs);
@@ -37,9 +40,10 @@ void linear_gradients(Index samples, Field<const float> g, Field<const float> x,
     for_each_tile(worker, samples, x.points, tile_points, [&](Tile tile, Tile next) {
       Lookahead ahead(g.channels * tile.length * x.channels);
       fetch(ahead, g, next), fetch(ahead, x, next);
-      gather(g, tile, upstream);
+      const bool whole_vectors = tile.length % lanes == 0;  // few rows of g are in use at once, so they need no copy
+      if (!whole_vectors) gather(g, tile, upstream);
       gather(x, tile, inputs);
-      parts[worker.index].add(upstream, inputs, tile.length, ahead);
+      parts[worker.index].add(whole_vectors ? g[tile] : upstream, inputs, tile.length, ahead);
     });
   });
   GradientSum::total(parts, gradients.weight, gradients.bias);
@@ -56,14 +60,15 @@ void mlp(Index samples, Field<const float> x, Mlp layers, Residual residual, Epi
       Lookahead ahead(width * tile.length * (x.channels + out.channels));
       fetch(ahead, x, next), fetch(ahead, residual.x, tile), fetch_outputs(ahead, finish, tile);
       gather(x, tile, inputs);
-      for (Index at = 0; at < tile.length; at += batch_lanes) {  // in strips, which stay in the first cache
-        const Rows<float> strip{hidden.data, batch_lanes};
-        matmul(width, batch_lanes, x.channels, first, inputs.from(0, at), strip, &ahead);
-        with_activation(layers.activation, [&]<class Function>() {
+      for (Index at = 0; at < tile.length; at += strip_points) {
+        const Rows<float> strip{hidden.data, strip_points};
+        matmul(width, strip_points, x.channels, first, inputs.from(0, at), strip, &ahead);
+        with_activation(layers.activation, [=, bias = layers.first.bias]<class Function>() {
           for (Index h = 0; h < width; ++h)
-            store_batch(strip[h], Function{load_batch(strip[h], layers.first.bias[h])}.value());
+            for (float* z = strip[h]; z < strip[h + 1]; z += batch_lanes)
+              store_batch(z, Function{load_batch(z, bias[h])}.value());
         });
-        matmul(out.channels, batch_lanes, width, second, strip, sums.from(0, at), &ahead);
+        matmul(out.channels, strip_points, width, second, strip, sums.from(0, at), &ahead);
       }
       for (Index channel = 0; channel < residual.x.channels; ++channel) {
         const float gate = residual.gate[channel], *added = residual.x[tile][channel];
