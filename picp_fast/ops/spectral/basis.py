@@ -37,6 +37,9 @@ class Basis(NamedTuple):
     def waves(self, axis: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
         """The cosines and the sines of an axis's frequencies, `(modes, size)`, from ops that export."""
         size, k = self.grid[axis], self.wavenumbers(axis, device)[:, None]
+        k = (
+            k.to(dtype).round().long()
+        )  # or Inductor takes the product for an index, and simplifies it wrongly
         steps = (k * torch.arange(size, device=device) + size // 2) % size - size // 2
         angles = steps.to(dtype) / size * math.tau
         return angles.cos(), angles.sin().masked_fill(2 * steps == -size, 0)  # see `_waves`
