@@ -29,7 +29,8 @@ def contest(work: layers.Work, whole: bool, shape: Shape, device: torch.device) 
     x, ours = layers.ours(whole, shape, device)
     peer = partial(MatrixFNO if whole else MatrixLayer, ours, shape.grid)
     models = {"matrix": peer(), "matrix compiled": torch.compile(peer(), dynamic=False)}
-    runs = {name: work(model, x, False) for name, model in models.items()}
+    theirs = x.movedim(1, -1).contiguous().movedim(-1, 1)
+    runs = {name: work(model, theirs, False) for name, model in models.items()}
     return Contest(work(ours, x, False), runs, **layers.least_work(work, whole, shape))
 
 

@@ -90,7 +90,9 @@ def features(x: Tensor, coordinates: bool, *constants: Tensor) -> Tensor:
     if not (x.is_cpu and dispatch.is_eager() and dispatch.direct(x)):
         return torch.cat(channels, dim=1)
     shape = x.shape[0], x.shape[1] + len(channels) - 1, *grid
-    return torch.cat(channels, dim=1, out=memory.empty(shape, x))  # fresh pages would take a twentieth of a call
+    return torch.cat(
+        channels, dim=1, out=memory.empty(shape, x)
+    )  # fresh pages would take a twentieth of a call
 
 
 def padded(x: Tensor, margins: Sequence[int]) -> Tensor:
