@@ -9,9 +9,17 @@ import torch
 from torch import Tensor, nn
 
 import picp_fast as pf
-from bench import layers, peers
+from bench import designs, layers, peers
 from bench.case import Case, Contest
 from bench.layers import Shape
+
+Build = Callable[[Shape], nn.Module]
+
+SMALL_AND_LARGE = [Shape(8, 32, (64, 64), 12), Shape(2, 48, (160, 120), 16)]
+FACTORIZED = [Shape(8, 64, (64, 64), 16), Shape(1, 32, (48, 40, 36), 8)]
+FOUR_AXES = [Shape(2, 16, (16, 16, 16, 16), 4)]
+MULTI_VARIABLE = [Shape(4, 32, (3, 64, 64), 12), Shape(1, 24, (5, 106, 106), 16)]
+COMPILED = "neuraloperator", "factorized", "conditioned"
 
 
 def neuraloperator(shape: Shape, **options: object) -> nn.Module:
@@ -44,9 +52,7 @@ class PDEBench(nn.Module):
         return self.model(x.movedim(1, -1), self.grid).view_as(x)
 
 
-def contest(
-    work: layers.Work, build: Callable[[Shape], nn.Module], shape: Shape, device: torch.device
-) -> Contest:
+def contest(work: layers.Work, build: Build, shape: Shape, device: torch.device) -> Contest:
     torch.manual_seed(0)
     model, x = build(shape).to(device), torch.randn(shape.batch, 1, *shape.grid, device=device)
     # On some grids cuFFT gives a result of its own, and a layer that depends on it is left as it is.
@@ -54,10 +60,10 @@ def contest(
     return Contest(work(fast, x, False), {"the original": work(model, x, False)})
 
 
-def compiled_contest(work: layers.Work, shape: Shape, device: torch.device) -> Contest:
+def compiled_contest(work: layers.Work, build: Build, shape: Shape, device: torch.device) -> Contest:
     """Both sides under `torch.compile`. The original also races uncompiled, where it may be faster."""
     torch.manual_seed(0)
-    model, x = neuraloperator(shape).to(device), torch.randn(shape.batch, 1, *shape.grid, device=device)
+    model, x = build(shape).to(device), torch.randn(shape.batch, 1, *shape.grid, device=device)
     fast, compiled = torch.compile(pf.accelerate(copy.deepcopy(model))), torch.compile(copy.deepcopy(model))
     originals = {"the original": work(model, x, False), "the original, compiled": work(compiled, x, False)}
     # Compiled by torch 2.13, the original is 3e-3 away from its own eager result.
@@ -90,6 +96,14 @@ def cases(device: torch.device) -> Iterator[Case]:
         ("classic", "torch", classic, few, (None, None)),
         ("PDEBench", "pdebench", PDEBench, few, (None, None)),
         ("PhysicsNeMo", "physicsnemo", physicsnemo, few, (None, None)),
+        ("factorized", "torch", designs.Factorized, FACTORIZED, (3, 3)),
+        ("four axes", "neuralop", neuraloperator, FOUR_AXES, (3, 3)),
+        ("complex", "neuralop", designs.Complex, SMALL_AND_LARGE, (3, 3)),
+        ("multi-variable", "torch", designs.multi_variable, MULTI_VARIABLE, (3, 3)),
+        ("conditioned", "torch", designs.Conditioned, SMALL_AND_LARGE, (3, 3)),
+        ("U-FNO", "torch", designs.UFNO, [Shape(1, 36, (48, 32, 24), 8)], (3, 3)),
+        ("DPOT", "torch", designs.DPOT, [Shape(8, 128, (32, 32), 16), Shape(1, 64, (256, 192), 32)], (3, 3)),
+        ("The Well's baseline", "torch", designs.Centred, [Shape(4, 128, (128, 384), 8)], (3, 3)),
     ]
     works = {"inference": layers.inference, "training step": layers.training_step}
     for name, package, build, shapes, goals in models:
@@ -97,11 +111,12 @@ def cases(device: torch.device) -> Iterator[Case]:
             for shape in layers.sized_for(device, shapes) if find_spec(package) else []:
                 prepare = partial(contest, work, build, shape, device)
                 yield Case(f"accelerate {name}, {label}", str(shape), target, prepare)
+    for name, package, build, shapes, _ in models:
+        shape = layers.sized_for(device, shapes)[0]
+        for label, work in works.items() if name in COMPILED and find_spec(package) else []:
+            prepare = partial(compiled_contest, work, build, shape, device)
+            yield Case(f"accelerate {name} compiled, {label}", str(shape), None, prepare)
     if find_spec("neuralop"):
-        shape = layers.sized_for(device, few)[0]
-        for label, work in works.items():
-            prepare = partial(compiled_contest, work, shape, device)
-            yield Case(f"accelerate neuraloperator compiled, {label}", str(shape), None, prepare)
         shape = Shape(4, 32, (64, 64), 12)
         for axis in ("batch", "grid"):
             prepare = partial(new_shapes_contest, shape, axis, device)

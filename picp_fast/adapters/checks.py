@@ -20,6 +20,7 @@ from picp_fast.adapters.sizes import Conditions, Shape
 from picp_fast.adapters.state import State, unwatched
 from picp_fast.adapters.trace import Tracer
 from picp_fast.adapters.wiring import Convention, Guess
+from picp_fast.ops import dispatch, plans
 
 # With these alone a layer is a polynomial in its input and weights, and two polynomials that agree on a
 # random point are the same, gradients included. A clamp could hide between the points that a test tries.
@@ -194,7 +195,8 @@ def _check_graph(module: nn.Module, call: Call, spectral: bool, state: State) ->
     """Traces a spectral layer of any design, or a block, and rewrites its graph."""
     call = call.with_noise()
     tracer, signature = Tracer(call.tensors, _telling_weights(module) if spectral else None), call.signature()
-    thread.run_layer = partial(_record_layer, tracer, state)
+    getters: dict[int, Callable[[], Any]] = {}  # of what the graph takes besides the call's tensors, by id
+    thread.run_layer = partial(_record_layer, tracer, state, getters)
 
     def forward() -> Any:
         before = [getattr(*weight) for weight in state.derived]
@@ -208,13 +210,11 @@ def _check_graph(module: nn.Module, call: Call, spectral: bool, state: State) ->
     if call.signature() != signature:
         raise Unsupported("changes a list that it is given")
     description = rewriting.rewrite(tracer.graph, spectral)
-    rewritten = fx.GraphModule(nn.Module(), tracer.graph).forward
     # Parameters and buffers are looked up in each call, so that they can be swapped.
-    places = [state.place_of(value) or ({"": value}, "") for value in tracer.held]
-
-    def replacement(module: nn.Module, *tensors: Tensor) -> Any:
-        return rewritten(*tensors, *[holder[name] for holder, name in places])
-
+    places = {id(value): state.place_of(value) or ({"": value}, "") for value in tracer.held}
+    replacement = _runner(
+        tracer.graph, [getters.get(key) or _getter(*place) for key, place in places.items()]
+    )
     with state.derived_restored():
         actual = tracer.rerun(partial(replacement, module, *call.tensors))
     if (error := _relative_error(actual, expected)) > _tolerance(call.tensors[0], convolutions=True):
@@ -226,6 +226,31 @@ def _check_graph(module: nn.Module, call: Call, spectral: bool, state: State) ->
     return Verdict(state, description, replacement)
 
 
+def _getter(holder: dict[str, Any], name: str) -> Callable[[], Any]:
+    return lambda: holder[name]
+
+
+def _runner(graph: fx.Graph, getters: list[Callable[[], Any]]) -> Callable[..., Any]:
+    """Runs the graph: as one plan, if it needs no gradient and only computes a tensor."""
+    forward = fx.GraphModule(nn.Module(), graph).forward
+    plannable = isinstance(graph.output_node().args[0], fx.Node) and not any(
+        "effect" in n.meta for n in graph.nodes
+    )
+
+    def replacement(module: nn.Module, *tensors: Tensor) -> Any:
+        inputs = *tensors, *[getter() for getter in getters]
+        on_kernels = (
+            plannable and dispatch.choose(tensors[0], (torch.float32, torch.complex64)) != "reference"
+        )
+        return (
+            plans.run(forward, inputs)
+            if on_kernels and not plans.needs_gradient(inputs)
+            else forward(*inputs)
+        )
+
+    return replacement
+
+
 def _telling_weights(layer: nn.Module) -> dict[int, Tensor]:
     """Stand-ins that keep a signal's size. A new layer's weights are small enough to hide a fault."""
     weights = [
@@ -234,7 +259,9 @@ def _telling_weights(layer: nn.Module) -> dict[int, Tensor]:
     return {id(p): noise(p, seed) / max((1, *p.shape[:2])) ** 0.5 for seed, p in enumerate(weights, 100)}
 
 
-def _record_layer(tracer: Tracer, state: State, layer: nn.Module, call: Call, judge: Judge) -> Any:
+def _record_layer(
+    tracer: Tracer, state: State, getters: dict[int, Any], layer: nn.Module, call: Call, judge: Judge
+) -> Any:
     """A layer of a known layout is one node. Any other becomes part of the block's graph."""
     tracer.check_settings()
     with tracer.paused(), unwatched():
@@ -242,10 +269,11 @@ def _record_layer(tracer: Tracer, state: State, layer: nn.Module, call: Call, ju
         state.include(verdict.state)
         if not (verdict.replacement or verdict.description in (rewriting.NO_FFT, rewriting.TOO_MANY_MODES)):
             tracer.refuse(f"calls a {type(layer).__name__} that was left as it is")
-        if isinstance(verdict.replacement, Convention):
-            y = verdict.replacement(layer, call.tensors[0])
-            nodes = {"convention": tracer.node(verdict.replacement), "module": tracer.node(layer)}
-            tracer.record(steps.spectral, (), nodes | {"x": call.tensors[0]}, y)
+        if isinstance(convention := verdict.replacement, Convention):
+            x, matrices, bias = call.tensors[0], convention.weight(layer), layer._parameters.get("bias")
+            getters[id(matrices)], y = partial(convention.weight, layer), convention(layer, x)
+            layout = {"frequencies": convention.frequencies, "output_shape": convention.output_shape}
+            tracer.record(steps.spectral, (), {"x": x, "matrices": matrices, "bias": bias, **layout}, y)
             return y
     return call.run()
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from picp_fast import ops
-from picp_fast.ops import activations
 from picp_fast.ops.layer import without_autocast
 
 # For each entry of a weight along a leading axis: the frequency that it reads and the one that it writes,
@@ -25,20 +24,12 @@ class Convention:
     frequencies: list[list[tuple[int, int]]] | None
     output_shape: tuple[int, ...]
 
-    def __call__(
-        self,
-        module: nn.Module,
-        x: Tensor,
-        skip: Tensor | None = None,
-        bias: Tensor | None = None,
-        activation: activations.Name | None = None,
-    ) -> Tensor:
-        if (own := module._parameters.get("bias")) is not None:
-            bias = own.flatten() if bias is None else own.flatten() + bias
+    def __call__(self, module: nn.Module, x: Tensor) -> Tensor:
+        bias = module._parameters.get("bias")
         with without_autocast(x):
             return ops.spectral_conv(
-                x, self.weight(module), skip, bias, activation=activation, output_shape=self.output_shape,
-                frequencies=self.frequencies,
+                x, self.weight(module), None, bias if bias is None else bias.flatten(),
+                output_shape=self.output_shape, frequencies=self.frequencies,
             )  # fmt: skip
 
 

@@ -132,6 +132,16 @@ def test_swapped_parameters_are_used(model, x):
     assert_all_replaced(fast)
 
 
+@torch.no_grad()
+def test_a_planned_block_reads_its_weights_in_each_call(model, x):
+    fast = pf.accelerate(model)
+    for _ in range(4):
+        assert relative_error(fast(x), model(x)) < 1e-5
+        model[0].conv.weights1 = nn.Parameter(torch.randn_like(model[0].conv.weights1))
+        model[0].w.bias = nn.Parameter(torch.randn(4))
+    assert_all_replaced(fast)
+
+
 def test_a_device_without_kernels(monkeypatch):
     monkeypatch.setattr(calls, "PLAIN", plain := {*calls.PLAIN, stand_in.StandIn})
     monkeypatch.setattr(trace, "PLAIN", plain)

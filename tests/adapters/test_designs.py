@@ -42,6 +42,10 @@ def test_a_design_runs_on_our_kernels(name):
     assert_all_replaced(fast)
     assert DESIGNS[name][2] in str(pf.acceleration_report(fast))
     assert not ran_fft(lambda: fast(x).sum().backward())
+    with torch.no_grad():
+        for _ in range(3):  # the last call replays a plan
+            x = torch.randn_like(x)
+            assert relative_error(fast(x), model(x)) < 1e-5
 
 
 def test_on_each_backend(device):

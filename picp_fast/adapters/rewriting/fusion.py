@@ -1,6 +1,7 @@
 """Joins 1x1 convolutions, sums and activations with the transforms, and with each other."""
 
 from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import Any
 
 import torch
@@ -169,11 +170,10 @@ def _with_skip(terms: list[Term], shape: tuple[int, ...]) -> list[Term]:
     x = layer.kwargs.get("x") or reshaped(
         skip.kwargs["x"], resized(shape_of(layer), 1, shape_of(skip.kwargs["x"])[1])
     )
-    bias, joined = skip.kwargs["bias"], [one, other]
-    for term in [term for term in added if term not in fields and _is_per_channel(term, shape)]:
-        flat = reshaped(term, shape[1:2])
-        bias = emit(flat, aten.add.Tensor, bias, flat) if bias else flat
-        joined.append(term)
+    offsets = [term for term in added if term not in fields and _is_per_channel(term, shape)]
+    biases = [reshaped(b, shape[1:2]) for b in (layer.kwargs.get("bias"), skip.kwargs["bias"], *offsets) if b]
+    bias = reduce(lambda a, b: emit(a, aten.add.Tensor, a, b), biases) if biases else None
+    joined = one, other, *offsets
     fused = reshaped(_extended(layer, x=x, weight=skip.kwargs["weight"], bias=bias), shape)
     return [(fused, False), *[(term, negative) for term, negative in terms if negative or term not in joined]]
 

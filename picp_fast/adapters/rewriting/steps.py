@@ -1,23 +1,26 @@
 """What a rewritten graph calls. The report shows the names of those that run on our kernels."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from picp_fast import ops
 from picp_fast.adapters import unfused
-from picp_fast.adapters.wiring import Convention
 from picp_fast.ops import activations
 from picp_fast.ops.spectral import finishing, mixing, transforms
 
 
 def spectral(
-    convention: Convention, module: nn.Module, x: Tensor,
-    weight: Tensor | None = None, bias: Tensor | None = None, activation: activations.Name | None = None,
+    x: Tensor, matrices: Tensor, frequencies: Any, output_shape: Sequence[int], bias: Tensor | None,
+    weight: Tensor | None = None, activation: activations.Name | None = None,
 ) -> Tensor:  # fmt: skip
     """A spectral layer of a known layout, with a 1x1 convolution beside it and an activation after both."""
-    return convention(module, x, None if weight is None else weight.flatten(1), bias, activation)
+    skip, bias = weight if weight is None else weight.flatten(1), bias if bias is None else bias.flatten()
+    return ops.spectral_conv(
+        x, matrices, skip, bias, activation=activation, output_shape=output_shape, frequencies=frequencies
+    )
 
 
 def analysis(x: Tensor, axes: Sequence[int], grid: Sequence[int], modes: Sequence[int]) -> Tensor:
