@@ -30,7 +30,7 @@ class Link(MutableMapping[str, Any]):
         child, known = self.original._modules[name], self._shown.get(name)
         if known is None or known[0] is not child:
             # The compiler could not make a view.
-            if child is None or self.role in ("layer", "unrelated") or torch.compiler.is_dynamo_compiling():
+            if child is None or self.role == "unrelated" or torch.compiler.is_dynamo_compiling():
                 return child
             role = _role(child)
             known = self._shown[name] = child, view(original_of(child), role, self.strict) if role else child

@@ -89,6 +89,7 @@ class Tracer:
         self._refusal: str | None = None
         self._is_random = False
         self._constants = 0
+        self._function = ""  # the name of the torch function that is running
         self._cleanup = ExitStack()
         self._last_input: fx.Node | None = None
         for value in inputs:
@@ -152,6 +153,7 @@ class Tracer:
     def on_call(self, function: Any, args: Any, kwargs: Any) -> Any:
         """Watches the ways out of a tensor that no operation shows, such as `.numpy()` and hooks."""
         given = () if self.is_paused else {id(t) for t in leaves((args, kwargs)) if isinstance(t, Tensor)}
+        self._function = self._function if self.is_paused else function_name(function)
         if not given:
             return function(*args, **kwargs)
         self.check_settings()
@@ -236,8 +238,10 @@ class Tracer:
         return id(value) in self._nodes and not any(value is other for other in self.held)
 
     def _is_blank(self, value: Tensor) -> bool:
-        """Whether its values come from no other tensor."""
+        """Whether torch has only just made it, from no other tensor's values."""
         node = self.node(value)
+        if node.users or self._function in ("detach", "detach_", "data"):
+            return False
         name = getattr(node.target, "__name__", "").partition(".")[0]
         blank = name.endswith("_like") or name.startswith("new_") or "constant" in node.meta
         return node.op == "call_function" and (blank or not node.all_input_nodes)

@@ -160,7 +160,15 @@ def through_a_view_made_earlier(x, weight, irfftn):
     return irfftn(low, [300], [-1])
 
 
-@pytest.mark.parametrize("function", [low_pass_in_place, through_a_view_made_earlier])
+def filled_and_then_detached(x, weight, irfftn):
+    spectrum = torch.zeros(2, 4, 151, dtype=torch.cfloat)
+    spectrum[..., :4] = torch.fft.rfft(x)[..., :4] * weight
+    return irfftn(spectrum[..., :4] + spectrum.detach()[..., :4], [300], [-1])
+
+
+@pytest.mark.parametrize(
+    "function", [low_pass_in_place, through_a_view_made_earlier, filled_and_then_detached]
+)
 def test_spectra_that_change_in_place(function):
     layer, x = Custom(function), sample(2, (300,))
     fast = pf.accelerate(layer, strict=True)
@@ -228,6 +236,14 @@ def test_weight_norm_is_traced_and_leaves_its_weight():
         assert ours.weight.grad_fn
         ours.weight_g.data += 1
         theirs.weight_g.data += 1
+    assert_all_replaced(fast)
+
+
+def test_dropout_drops_the_same_values():
+    model, x = built("factorized")
+    model.layers[0].mlp.insert(1, nn.Dropout(0.3))
+    fast = pf.accelerate(model, strict=True)
+    assert_same(fast, model, x)
     assert_all_replaced(fast)
 
 

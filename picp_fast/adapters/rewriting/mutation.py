@@ -39,6 +39,10 @@ def remove(graph: fx.Graph) -> None:
                 node.target = aten.detach.default
             elif op_of(node) is not None and private.is_mutating(node.target) and not _counts(node):
                 _remove(node)
+            elif "dropout" in str(op_of(node)) and node.args[0].meta.get("contiguous"):
+                node.update_arg(
+                    0, emit(node, aten.contiguous.default, node.args[0])
+                )  # it draws in that order
 
 
 def _counts(node: Any) -> bool:
