@@ -213,7 +213,10 @@ class DPOT(nn.Module):
 
 
 class UFNO(nn.Module):
-    """Classic 3D blocks with ReLU. The later half also have a small U-Net beside them, which torch runs."""
+    """Classic 3D blocks with ReLU. The later half have a U-Net beside them, which torch runs.
+
+    It has one level. The published U-FNO's has three, and takes most of that model's time.
+    """
 
     def __init__(self, shape: Shape, layers: int = LAYERS) -> None:
         super().__init__()

@@ -3,8 +3,8 @@
 `accelerate` returns a `View` of the model (accelerated.py). In it each spectral layer and block has an
 `Accelerator` (accelerator.py), which runs a replacement for as long as the verdict of a check stands. A
 check (checks.py) records the module's operations (trace.py), the Python values that it reads (state.py), and
-what it assumes about its input's shape (sizes.py). A layer must then match one of the known conventions
-(conventions.py), and a block's graph is fused (fusion.py).
+what it assumes about its input's shape (sizes.py). A layer of a known layout then becomes one op
+(conventions.py). Any other layer, and any block, has its graph rewritten (rewriting/).
 """
 
 from collections.abc import Mapping
@@ -26,9 +26,10 @@ _WRAPPERS = torch.jit.ScriptModule, nn.parallel.DistributedDataParallel
 def accelerate(model: Model, strict: bool = False, example: Any = None) -> Model:
     """The same model, with its Fourier layers running on our kernels.
 
-    It serves neuraloperator's and PhysicsNeMo's FNOs, the classic FNO and its copies. The result shares all
-    its parameters, submodules, hooks and attributes with `model`, so a change to either shows in both. It
-    gives the same outputs and gradients, up to rounding. Calling `model` still runs the original code.
+    It serves neuraloperator's and PhysicsNeMo's FNOs, the classic FNO, and any layer that keeps a few modes
+    of `torch.fft`. The result shares all its parameters, submodules, hooks and attributes with `model`, so a
+    change to either shows in both. It gives the same outputs and gradients, up to rounding. Calling `model`
+    still runs the original code.
 
     Each spectral layer, each block around one and each stack of 1x1 convolutions is first checked against its
     own code. Where there is any doubt, that code runs. `acceleration_report` tells what was replaced.

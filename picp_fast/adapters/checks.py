@@ -287,7 +287,7 @@ def _relative_error(actual: list[Tensor], expected: list[Tensor]) -> float:
 
 
 def _norm(tensor: Tensor) -> float:
-    return torch.linalg.vector_norm(tensor * 1.0).item()
+    return torch.linalg.vector_norm(steps.as_real(tensor) if tensor.is_complex() else tensor * 1.0).item()
 
 
 def _tolerance(x: Tensor, convolutions: bool) -> float:

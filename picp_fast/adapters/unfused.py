@@ -1,6 +1,7 @@
 """Speeds up a block that has not been checked yet, one operation at a time."""
 
 import math
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -39,7 +40,7 @@ class PointwiseKernels(TorchFunctionMode):
 
 def gelu(x: Tensor) -> Tensor:
     """GELU, on our kernel where that is faster than torch's."""
-    return elementwise.gelu(x, "cpu") if _suits_kernels(x) and x.is_contiguous() else functional.gelu(x)
+    return elementwise.gelu(x, "cpu") if _suits_kernels(x) and _is_in_order(x) else functional.gelu(x)
 
 
 def is_pointwise(kernel: Any, stride: Any = (1,), padding: Any = (0,), _: Any = (), groups: int = 1) -> bool:
@@ -56,8 +57,13 @@ def _mixes_channels(
         and x.ndim == weight.ndim == dimensions
         and x.shape[1] == weight.shape[1]
         and is_pointwise(weight.shape[2:], *others)
-        and x.is_contiguous()  # or else torch's result has another layout than ours
+        and _is_in_order(x)
     )
+
+
+def _is_in_order(x: Tensor) -> bool:
+    """Whether torch's result would be contiguous, like ours. It is for the parts of a complex field too."""
+    return x.is_contiguous() or all(a > b > 0 for a, b in pairwise(x.stride()))
 
 
 def _suits_kernels(tensor: Tensor) -> bool:
