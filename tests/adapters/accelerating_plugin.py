@@ -11,7 +11,7 @@ outcomes = Counter()
 
 def pytest_collection_modifyitems(items):
     for item in items:  # our settings make every warning an error
-        item.add_marker(pytest.mark.filterwarnings("ignore:::neuralop"))
+        item.add_marker(pytest.mark.filterwarnings("ignore:::neuralop", "ignore:::tensorly"))
 
 
 @pytest.fixture(autouse=True)
