@@ -28,10 +28,19 @@ class _Issued(Band):
 
 
 class AdaptivePredictor(ConformalPredictor):
-    """Bands for a stream that drifts: their long-run miss rate is α, if each truth goes to `update` later.
+    """Bands for a stream of inputs that drifts, if you learn each truth later. In the long run they miss α.
 
-    Each truth moves the working level by `rate` · (α - miss), and its scores replace the oldest that q is
-    taken from. The other arguments are those of `ConformalPredictor`, with a single α.
+        predictor = pf.AdaptivePredictor(model, rate=0.02).calibrate(x, y)
+        band = predictor.predict(x_now)
+        predictor.update(band, y_now)
+
+    Each truth moves the level at which the band is sized by `rate` · (α - miss), and its scores replace the
+    oldest sample's. The miss is the share of points outside the band or, for a fraction or simultaneous
+    guarantee, 1 if the sample broke the promise. The band's shape stays as it was tuned.
+
+    Args:
+        rate: how fast the band reacts, above 0 and at most 1.
+        **options: those of `ConformalPredictor`, with a single `alpha` and no `groups`.
     """
 
     _kind, _has_one_q = "AdaptivePredictor", False

@@ -17,11 +17,16 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Band:
-    """An interval at each point of each prediction: what `predict` returns.
+    """A lower and an upper bound at each point of each prediction: what `predict` returns.
 
-    All four tensors are (samples, channels, *grid), or (samples, k) for derived quantities.
-    `prediction` is the model's, and `center` differs from it only with `correct=True`.
-    Where `lower` exceeds `upper`, as CQR allows, the interval is empty.
+    All four tensors are (samples, channels, *grid), or (samples, k) for a predictor with a `quantity`.
+
+    Attributes:
+        prediction: the model's.
+        center: the best guess, around which the band lies. It differs from `prediction` only with
+            `correct=True`.
+        lower: the lower bound. Where it exceeds `upper`, as CQR allows, the interval is empty.
+        upper: the upper bound. Both are float32 or wider.
     """
 
     prediction: Tensor

@@ -51,20 +51,31 @@ def scores_of(evidence: Evidence, scale: Scale, between_quantiles: bool) -> Tens
 @storable
 @dataclass(frozen=True)
 class Calibration:
-    """What `calibrate` found. The band is prediction + beta · estimate ± q · scale."""
+    """What `calibrate` found: `predictor.calibration`. The band is prediction + beta · estimate ± q · scale.
+
+    Attributes:
+        scale: the fitted function from `Evidence` to the band's shape.
+        beta: for each channel, how far `correct=True` moves the centre. None if it stays the prediction.
+        q: (levels, channels), or (levels, channels, *grid) if it differs between points. With groups it is
+            (levels, groups, channels, ...).
+        shape: of one sample's y.
+        fields: the number of samples that gave q.
+        tuning_fields: the number that were set apart to fit the scale.
+        groups: those that had samples, in the order of q.
+    """
 
     scale: Scale
-    beta: tuple[float, ...] | None  # for each channel, or None if the centre is the prediction
+    beta: tuple[float, ...] | None
     between_quantiles: bool  # as in CQR
-    q: Tensor  # (levels, channels) or (levels, channels, *grid); with groups, (levels, groups, channels, ...)
-    shape: Shape  # of one sample's y
+    q: Tensor
+    shape: Shape
     prescribed: Tensor | None  # (*grid), where a boundary condition gives the value
-    fields: int  # the number of samples that the quantile saw
+    fields: int
     tuning_fields: int
     weights: str | None  # a hash of the model's
     filter: Scale | None = field(default=None, repr=False)  # which gives the estimate
     sizes: tuple[float, ...] | None = None  # of each channel's scores, for a joint promise
-    groups: tuple[int, ...] = ()  # that had samples, rising
+    groups: tuple[int, ...] = ()
     points: tuple[int, int] | None = None  # the fewest and the most that a sample had, if they differed
     channel_names: ChannelNames | None = None
     tuning_hashes: Tensor | None = field(default=None, repr=False)

@@ -40,7 +40,7 @@ def conformal_quantile(
 
     Args:
         scores: (samples, *points), or a list of samples, whose grids may differ. Each sample weighs the same.
-        alpha: the allowed miscoverage: 0.1 for 90%. A sequence adds a leading axis to the result.
+        alpha: the share that may lie above q: 0.1 for 90%. A sequence adds a leading axis to the result.
         guarantee: as for `ConformalPredictor`.
         mask: a bool tensor, true at the points that count.
 
@@ -76,7 +76,8 @@ class Calibrator:
             q = calibrator.quantile()
 
     Args:
-        alpha, guarantee: as for `conformal_quantile`.
+        alpha: the share that may lie above q, as for `conformal_quantile`.
+        guarantee: as for `ConformalPredictor`.
         memory_limit: in bytes. Scores that do not fit go to a file without a name.
         spill_folder: where that file is. The default is $TMPDIR, or else the system's folder for large
             temporary files.
@@ -111,7 +112,9 @@ class Calibrator:
     ) -> Self:
         """Add a batch, (samples, *points), of which only the points in `mask` count. An error adds nothing.
 
-        `weights` and `indices` have one number for each sample. Samples with the same index count once.
+        `weights` and `indices` have one number for each sample. Weights are the ratios of a
+        `WeightedPredictor`. Samples with the same index count once. Grids may differ between batches, except
+        under the pointwise guarantee.
         """
         try:
             is_empty = getattr(scores, "shape", ())[:1] == (0,) or (

@@ -36,36 +36,60 @@ _WEAK = 0.1  # a coverage so far below the target
 
 @dataclass(frozen=True)
 class ResidualDiagnostics:
-    """How well the residual R and the error estimate ê follow the error. Each is the mean over channels."""
+    """How well the residual R and the error estimate ê follow the error. Each is the mean over channels.
 
-    relative_width: float  # to the narrowest band without physics that covers as much
-    rho: float  # the paper's: Pearson's correlation of |R| with |error|, over the points of all samples
-    estimate_rho: float | None  # the same for |ê|
-    bin_coverage: tuple[float, ...]  # in each fifth of the points, from the smallest |R| to the largest
-    width_by_lam: Mapping[float, float]  # λ · mean |R| -> PI-CP's width over that for λ = 0
+    Attributes:
+        relative_width: the band's mean width over that of the narrowest band without physics that covers
+            as much.
+        rho: Pearson's correlation of |R| with the size of the error, over the points of all samples.
+        estimate_rho: the same for |ê|, if the equation gives one.
+        bin_coverage: the coverage in each fifth of the points, from the smallest |R| to the largest.
+        width_by_lam: for each λ · mean |R|, the width that PI-CP would have, over that for λ = 0.
+    """
+
+    relative_width: float
+    rho: float
+    estimate_rho: float | None
+    bin_coverage: tuple[float, ...]
+    width_by_lam: Mapping[float, float]
 
 
 @dataclass(frozen=True)
 class Diagnostics:
     """How a band did on test samples, and why: what `diagnose` returns. `print` shows the summary.
 
-    All but `levels` is for the first α. Widths are compared without samples that were tuned or trained on.
+    All but `levels` is for the first α. Widths and correlations come from about 1024 points of each sample,
+    and widths leave out samples that were tuned or trained on.
+
+    Attributes:
+        levels: the `Metrics` for each calibrated α.
+        relative_width: the mean width over that of a constant band that covers as much of these samples.
+        physics_helped: whether the band uses the equation, and is narrower than any without it, by 2% and a
+            standard error.
+        residual: how well the equation follows the error, or None without physics.
+        calibration: the predictor's `summary()`.
+        peak_coverage: the coverage at each sample's highest 1% of true values, or the lowest for
+            `side="lower"`. None for quantities.
+        worst_coverage: the coverage in the tenth of the samples that are covered least.
+        advice: for peaks, samples or groups that fall 10 points short, the option that would mend it.
+        coverage_map: the coverage at each point, (channels, *grid), or None if the samples differ in size.
+        example: the band of the sample with the median coverage, and its truth.
     """
 
-    levels: Mapping[float, Metrics]  # by α
-    relative_width: float  # to a band of constant width that covers as much of these samples
-    physics_helped: bool  # whether the band uses physics, and is clearly narrower than any without
-    residual: ResidualDiagnostics | None  # None without physics
-    calibration: str = field(repr=False)  # in words
-    peak_coverage: float | None  # at each sample's highest hundredth of true values; None without a grid
-    worst_coverage: float  # in the tenth of the samples that are covered least
-    advice: tuple[str, ...]  # for each weakness, the option that would mend it
-    coverage_map: Tensor | None = field(repr=False, compare=False)  # (channels, *grid), if there is one grid
-    example: tuple[Band, Tensor] = field(repr=False, compare=False)  # of median coverage, with its truth
+    levels: Mapping[float, Metrics]
+    relative_width: float
+    physics_helped: bool
+    residual: ResidualDiagnostics | None
+    calibration: str = field(repr=False)
+    peak_coverage: float | None
+    worst_coverage: float
+    advice: tuple[str, ...]
+    coverage_map: Tensor | None = field(repr=False, compare=False)
+    example: tuple[Band, Tensor] = field(repr=False, compare=False)
 
     @property
     def metrics(self) -> Metrics:
-        """Those of the first α."""
+        """The `Metrics` of the first α."""
         return next(iter(self.levels.values()))
 
     def summary(self) -> str:

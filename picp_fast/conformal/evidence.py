@@ -79,7 +79,7 @@ class Evidence:
 
     @property
     def field(self) -> "Evidence":
-        """That of the whole solution, if this is about quantities that are derived from it."""
+        """The evidence of the whole solution, even if this is about quantities derived from it."""
         return self
 
     @property
@@ -100,13 +100,13 @@ class Evidence:
 
     @cached_property
     def estimate(self) -> Tensor:
-        """ê, about truth - prediction."""
+        """The error estimate ê: about truth - prediction."""
         return self.raw_estimate if self.sources.filter is None else self.sources.filter(self)
 
     @cached_property
     @deferred.at_once()
     def raw_estimate(self) -> Tensor:
-        """The equation's own, or that of `solve`, before any filter."""
+        """The equation's own error estimate, or that of `solve`, before any fitted filter."""
         physics, solve, cycles = self.sources.physics, self.sources.solve, self.sources.cycles
         if solve is not None:
             more = {"prediction": self.prediction} if self.sources.solve_sees_prediction else {}

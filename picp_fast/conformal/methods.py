@@ -73,7 +73,7 @@ class Normalized:
     """A band whose width follows σ, your guess at the size of the error.
 
     `sigma` is a function `(x, prediction) -> σ`, an `Ensemble` or an `MCDropout`. By default it is the
-    model's own, or that of its dropout layers.
+    model's own, or that of its dropout layers. It is raised to a thousandth of its mean over the sample.
     """
 
     sigma: Sigma | Sampler | None = None
@@ -149,10 +149,17 @@ class Multigrid:
 @storable
 @dataclass(frozen=True, kw_only=True)
 class Auto(Multigrid):
-    """The default method: the narrowest blend of a constant, a map of past errors, σ, |R| and |ê|.
+    """The default method: it makes the band as narrow as what is available allows.
 
-    It takes what is available, and drops what does not help on tuning samples. `solve` and `cycles` are as
-    for `Multigrid`, and `sigma` as for `Normalized`.
+    Its scale is a blend of a constant, a map of the typical error at each point, σ, the residual and the
+    equation's error estimate. It drops whatever does not help on the tuning samples.
+
+        pf.ConformalPredictor(model, physics, method=pf.Auto(cycles=2))
+
+    Args:
+        solve: `solve(x, residual)` gives about truth - prediction, for an equation without its own solver.
+        cycles: of the equation's own solver, by default one. More give a sharper estimate, and take longer.
+        sigma: your guess at the error's size, as for `Normalized`.
     """
 
     sigma: Sigma | Sampler | None = None

@@ -19,17 +19,32 @@ class Metrics:
     """How a band did on test samples: what `evaluate` returns.
 
     Each figure is a mean in which every channel of every sample weighs the same. Shares are from 0 to 1.
+
+    Attributes:
+        coverage: the share of the points whose true value lies in the band.
+        coverage_error: its standard error: the spread over samples, times
+            √(1 / test samples + 1 / calibration samples).
+        interior_coverage: the coverage without the points that a boundary condition fixes.
+        simultaneous_coverage: the share of the samples that are covered entirely.
+        mean_width: upper - lower, or from the centre to a one-sided band's bound.
+        width_cv: the widths' standard deviation over their mean.
+        interval_score: the width, plus 2/α times the distance by which the truth was missed, or 1/α for a
+            one-sided band. Lower is better.
+        relative_l2: the model's error, ‖prediction - y‖ / ‖y‖ of each sample with all its channels.
+        field_coverage: the coverage of each sample, as (samples, channels).
+        field_width: likewise the mean width.
+        group_coverage: the coverage within each group, if the predictor has groups.
     """
 
-    coverage: float  # the share of the points whose true value lies in the band
-    coverage_error: float  # its standard error, over samples, with the noise of the calibration set
-    interior_coverage: float  # without the points that a boundary condition prescribes
-    simultaneous_coverage: float  # the share of the samples that are covered entirely
-    mean_width: float  # upper - lower, or from the centre to a one-sided band's bound
-    width_cv: float  # the widths' standard deviation over their mean
-    interval_score: float  # width, plus 2/α times the distance by which the truth was missed
-    relative_l2: float  # of the prediction: ‖prediction - y‖ / ‖y‖ of each sample, with all its channels
-    field_coverage: Tensor = field(repr=False, compare=False)  # (samples, channels)
+    coverage: float
+    coverage_error: float
+    interior_coverage: float
+    simultaneous_coverage: float
+    mean_width: float
+    width_cv: float
+    interval_score: float
+    relative_l2: float
+    field_coverage: Tensor = field(repr=False, compare=False)
     field_width: Tensor = field(repr=False, compare=False)
     group_coverage: Mapping[int, float] = field(default_factory=dict)
 

@@ -65,8 +65,9 @@ def history_of(model: object) -> int:
 class Rollout(nn.Module):
     """Makes a model of one time step into one of a trajectory, by feeding each prediction back.
 
-    It returns `steps` states, joined along the channels. Each channel has its own q, so each step gets its
-    own band.
+    It returns `steps` states, joined along the channels. A predictor sizes each channel's band on its own.
+
+        predictor = pf.ConformalPredictor(pf.Rollout(model, steps=10)).calibrate(starts, trajectories)
 
     Args:
         model: maps (samples, inputs, *grid) to the next state, (samples, channels, *grid).

@@ -43,8 +43,9 @@ class ConformalPredictor:
     """Puts an error band around a model's predictions, with a guarantee of how much it covers.
 
         predictor = pf.ConformalPredictor(model, alpha=0.1).calibrate(x, y)
-        band = predictor.predict(x_new)  # band.lower and band.upper cover 90% of the truth
+        band = predictor.predict(x_new)  # on average, 90% of the true values lie inside
 
+    `calibrate` measures the model's errors on samples whose solution is known, and sizes the band by them.
     The guarantee holds if the calibration samples and the new ones come from the same distribution, and the
     model was trained on neither. It holds whatever `physics` returns: wrong physics only costs width.
 
@@ -52,13 +53,15 @@ class ConformalPredictor:
         model: any callable from (samples, ...) to (samples, channels, *grid), or None if each call brings
             its `prediction`.
         physics: the equation, as a callable `(x, u) -> residual`. It can make the band much narrower.
-        alpha: the allowed miscoverage, or several. The first is the default, and the one tuned for.
-        method: what shapes the band: "auto", "standard", "normalized", "picp", "picp-normalized", "cqr",
-            "multigrid", or a `Method`.
+        alpha: the share that the band may miss: 0.1 for 90%. Of several, the first is the default, and the
+            one tuned for.
+        method: where the band is wide and where narrow. "auto" finds that by itself, and "standard" has one
+            width. Or "normalized", "picp", "picp-normalized", "cqr", "multigrid", or a `Method`.
         guarantee: what is covered: "marginal" (1 - α of the points, on average), "pointwise" (each fixed
             point), "simultaneous" (all points at once), `Fraction(gamma)`, or a `Guarantee`.
-        lam: the weight of the raw residual in PI-CP's scale. None tunes it.
-        correct: whether to move the centre by a tuned multiple of the error estimate.
+        lam: the weight of the raw residual in the method "picp". None tunes it. A number turns "auto" into
+            "picp", and a method without a residual ignores it.
+        correct: whether to also move the band toward the truth, by the equation's estimate of the error.
         quantity: `quantity(x, u)` gives (samples, k) numbers, such as a peak or a drag. The band is then for
             those, and not for the solution.
         side: "upper" or "lower" gives that bound alone, and tighter. The other is infinite.
@@ -125,12 +128,15 @@ class ConformalPredictor:
         Args:
             mask: the points that count. A mapping may hold its own.
             prediction: stands in for the model. A mapping may hold it too.
-            tuning: samples for whatever is fitted. By default about a quarter, which q then never sees.
+            tuning: other samples, such as `(x, y)`, to fit the band's shape on. By default about a quarter
+                is set apart for that.
             allow_identical: whether equal samples are real draws. Otherwise one that equals another, a tuning
                 sample or a training sample is refused.
             batch_size: by default 32 samples, and fewer of large ones.
-            device: where batches go. By default a module's own.
-            memory_limit, spill_folder, distributed: as for `Calibrator`.
+            device: where batches go. By default that of the model's weights.
+            memory_limit: bytes for the stored scores. The rest goes to a temporary file.
+            spill_folder: where that file is. By default $TMPDIR, or the system's folder for large files.
+            distributed: whether all processes of the default group make this call, and share the samples.
             checkpoint: a folder from which the same call resumes, if this one is cut short.
             progress: called as `progress(samples so far, all samples or None)`, for this process's share.
         """
@@ -154,9 +160,14 @@ class ConformalPredictor:
         return self
 
     def predict(self, x: Any, alpha: float | None = None, *, prediction: Tensor | None = None) -> Band:
-        """The bands of a batch of inputs. `alpha` picks another level, with no new calibration.
+        """The predictions for a batch of inputs, with their bands. It needs no truth.
 
         It raises if the model, the physics or the method has changed since the calibration.
+
+        Args:
+            x: the inputs, (samples, ...), or a dict of them.
+            alpha: another level, with no new calibration.
+            prediction: the model's output for `x`, if you have it already.
         """
         level, prediction = self._level(alpha), as_tensor(prediction)
         x = prediction if x is None else as_tensor(x)
@@ -180,7 +191,10 @@ class ConformalPredictor:
         distributed: bool = False,
         progress: engine.Progress | None = None,
     ) -> Metrics:
-        """Coverage and width on test samples, which are given as to `calibrate`. It keeps no sample."""
+        """The band's coverage and width on test samples, which neither trained nor calibrated it.
+
+        The arguments are those of `calibrate` and `predict`. The samples stream, and none is kept.
+        """
         with engine.Run(Group(distributed, device or device_of(self.model)), progress) as run:
             test = self._test(x, device, [self._level(alpha)], self.groups)
             if distributed:
@@ -198,9 +212,9 @@ class ConformalPredictor:
         batch_size: int | None = None,
         device: Device = None,
     ) -> Diagnostics:
-        """`evaluate` at every level, where the band is weak, and whether the physics helps.
+        """Like `evaluate`, but it also finds where the band is weak, and whether the physics helps.
 
-        `groups` shows the coverage in regimes that the band was not calibrated for. Print the result.
+        Print the result. `groups(x)` gives an integer for each sample, to see the coverage in each regime.
         """
         with engine.Run(Group()) as run:
             samples = run.indexed(engine.samples_of(x, y, batch_size, mask, prediction))

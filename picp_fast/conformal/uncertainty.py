@@ -38,7 +38,7 @@ class Sampler(nn.Module):
             return self.moments(x)[1]
 
     def predict(self, x: Tensor, alpha: float = 0.1) -> Band:
-        """mean ± z σ, as if errors were Gaussian. Nothing is calibrated, so nothing is promised."""
+        """The band mean ± z σ, as if errors were Gaussian. Nothing is calibrated, so nothing is promised."""
         z = NormalDist().inv_cdf(1 - float(exact_alphas(alpha)[0]) / 2)
         with inference(self):
             mean, sigma = self.moments(mapped(x, lambda values: values.to(device_of(self))))
@@ -63,7 +63,7 @@ class Sampler(nn.Module):
 
 
 class Ensemble(Sampler):
-    """Several models as one: it predicts their mean, and their standard deviation is its σ.
+    """Several models as one: it predicts their mean, and their standard deviation, σ, hints at its error.
 
     `models` are two or more callables, usually one architecture trained from different seeds. Use it as a
     predictor's model: `pf.ConformalPredictor(pf.Ensemble([first, second]), method="normalized")`.
@@ -83,7 +83,8 @@ class Ensemble(Sampler):
 class MCDropout(Sampler):
     """Monte Carlo dropout: it predicts the mean of `passes` runs of a module with its dropout layers on.
 
-    Their standard deviation is its σ. Use it as a predictor's model, as you would an `Ensemble`.
+    Their standard deviation is its σ, a guess at the error's size. Only torch's dropout modules are switched
+    on. Use it as a predictor's model: `pf.ConformalPredictor(pf.MCDropout(model), method="normalized")`.
     A sample's random numbers follow from `seed` and its own values, so its σ is the same in any batch.
     """
 

@@ -64,9 +64,16 @@ class _Tail(NamedTuple):
 class WeightedPredictor(ConformalPredictor):
     """Bands for inputs from another distribution than the calibration's, if you know how the two differ.
 
-    `ratio(x)` gives one number for each sample: the new density of inputs over the old, up to a constant
-    factor. Each new sample gets its own q. The other arguments are those of `ConformalPredictor`. The highest
-    scores, about α of all, are kept.
+        predictor = pf.WeightedPredictor(model, ratio=lambda x: x.flatten(1).std(1) ** 2).calibrate(x, y)
+
+    Each calibration sample counts by its ratio, and so does the new one, which gets its own q. The highest
+    scores, about α of all, are therefore kept, at 12 bytes each. `predict` takes any α up to the largest that
+    was calibrated. The band's shape is tuned without the ratios, which can cost width but no coverage.
+
+    Args:
+        ratio: `ratio(x)` gives one number for each sample: the new density of inputs over the old, up to a
+            constant factor.
+        **options: those of `ConformalPredictor`, except `groups`.
     """
 
     _kind, _has_one_q = "WeightedPredictor", False

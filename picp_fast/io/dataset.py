@@ -33,15 +33,21 @@ class FieldFiles(Dataset[Any]):
     `data[i]` is `(x, y)`, each `(channels, *grid)`, and a slice is a batch. `print(data)` shows how the
     arrays were read. With missing values masked, an item is a dict of "x", "y" and "mask".
 
+        data = pf.FieldFiles("darcy.h5", x="permeability", y="pressure", fields=":800")
+        pairs = pf.FieldFiles("runs.nc", trajectory="u,v", pairs=True, fields=":800")
+        rollouts = pf.FieldFiles("runs.nc", trajectory="u,v", steps=10, fields="800:")
+
     Args:
         paths: HDF5, NetCDF, Zarr, .npy, .npz, .pt, .mat or safetensors files, or folders of them.
-        x, y: the arrays that make up the channels, such as "nu", "Vx,Vy[t=1:]" or "runs/*/u[x=::2]".
-            They are not needed if the arrays have the usual names.
+        x: the arrays that make up the input's channels, such as `"nu"`, `"Vx,Vy[t=0]"` or `"runs/*/u"`.
+        y: likewise for the solution. Neither is needed if the arrays have the usual names.
         axes: a letter for each axis, such as "nxyc" or "u=ntxy". n is for samples, t time and c channels.
         fields: the samples to use, such as "0:800" or `slice(800, None)`. A trajectory counts as one.
         trajectory: in place of `y`, the arrays of a state that evolves, such as "u,v". The input is then
             `history` states, the oldest first, followed by the arrays of `x`, if any. The output is the
             next `steps` states: by default all, which is what a `pf.Rollout` is calibrated on.
+        history: how many past states of a trajectory the input holds.
+        steps: how many states of a trajectory the output holds.
         pairs: cut every such window from each trajectory, to train on. `steps` is then 1 by default.
         mask_missing: whether points with missing values, such as land in ocean data, are left out or refused.
             By default they are left out if the files mark some in the first sample.
@@ -51,9 +57,10 @@ class FieldFiles(Dataset[Any]):
         dtype: of the tensors, float32 or float64.
         progress: a bar on standard error while files are unpacked.
 
-    Example:
-        pairs = pf.FieldFiles("runs.nc", trajectory="u,v", pairs=True, fields=":800")
-        rollouts = pf.FieldFiles("runs.nc", trajectory="u,v", steps=10, fields="800:")
+    Attributes:
+        shapes: of one x and one y.
+        indices: the samples' numbers in the files.
+        channel_names: a name for each channel of x, and of y.
     """
 
     def __init__(
@@ -170,7 +177,7 @@ class FieldFiles(Dataset[Any]):
         return self.coordinates_on(self._sides[0].shape[1:])
 
     def coordinates_on(self, grid: Sequence[int]) -> list[Values] | None:
-        """Those of the first array that has coordinates and a grid of this shape."""
+        """The coordinates of a grid of this shape, for files of mixed resolutions."""
         for part in (part for column in self._columns for part in column.parts[: None if self._mixed else 1]):
             arrays = {axis: part.array.coordinates.get(part.axes.index(axis)) for axis in part.grid}
             if arrays and all(arrays.values()) and tuple(part.grid.values()) == tuple(grid):

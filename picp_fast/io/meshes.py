@@ -40,18 +40,18 @@ class MeshFiles(Dataset[dict[str, Any]]):
     volume that each point stands for, so that coverage is a share of the domain. If the arrays are cell
     data, the "points" are the cells' centres.
 
+        data = pf.MeshFiles("solutions/", x="points,conductivity", y="temperature", fields="800:")
+
     Args:
         paths: .vtu, .vtk, .msh or .xdmf files, or folders of them.
-        x, y: the arrays that make up the channels, such as "points,conductivity". "points" is the
-            coordinates, and the default for `x`.
+        x: the arrays that make up the input's channels, such as "points,conductivity". "points" is the
+            coordinates, and the default.
+        y: likewise for the solution.
         fields: the files to use, such as "0:800" or `slice(800, None)`.
         inputs: a function `(mesh, x)` of the `meshio.Mesh` and that tensor, which gives the model's input
             in its place: a dict of tensors for a graph network, say.
         outputs: False leaves out "y".
         dtype: of the tensors.
-
-    Example:
-        data = pf.MeshFiles("solutions/", x="points,conductivity", y="temperature", fields="800:")
     """
 
     def __init__(

@@ -21,11 +21,13 @@ AXES = "xyz"
 class FiniteDifferences:
     """Derivatives of (batch, channels, *grid) fields: `d(u, "x")`, `d(u, "xy")`, `d.laplacian(u)`.
 
-    They are central where they fit, and one-sided of the same order near boundaries. They are differentiable.
+    They are central where they fit, and one-sided of the same order near boundaries. They are differentiable,
+    and know no boundary condition.
 
     Args:
         order: of accuracy, 2 or 4.
-        layout, extent: as for `Diffusion`.
+        layout: where the points lie: "cell", "node" or "node-open", as for `Diffusion`.
+        extent: the domain's length, or one for each axis.
         periodic: whether all axes wrap around, or the names of those that do, such as "x".
     """
 
@@ -45,7 +47,7 @@ class FiniteDifferences:
             raise ValueError(f'periodic must be True, False or axes such as "xy", got {self.periodic!r}')
 
     def __call__(self, u: Tensor, axes: str) -> Tensor:
-        """The derivative by each letter of `axes`. "x" is the first axis of the grid."""
+        """The derivative by each letter of `axes`, up to four times an axis. "x" is the grid's first."""
         u = checked_solution("u", u, "channels")
         names = AXES[: u.ndim - 2]
         if (
@@ -69,6 +71,7 @@ class FiniteDifferences:
         return u
 
     def laplacian(self, u: Tensor) -> Tensor:
+        """The sum of the second derivatives along all axes."""
         total = self(u, "xx")
         for name in AXES[1 : u.ndim - 2]:
             total += self(u, 2 * name)

@@ -24,7 +24,11 @@ _SMALL_GRID = 1 << 16
 @storable
 @dataclass(frozen=True, eq=False)
 class Diffusion(Steady):
-    """The residual f + div(k grad u) by finite volumes, in physical units and differentiable.
+    """Steady heat conduction or Darcy flow, -div(k grad u) = f, by finite volumes in 1D to 3D.
+
+        physics = pf.Diffusion(coefficient=pf.Channel(0), source=1.0, boundary=pf.Dirichlet(0.0))
+
+    Calling it gives the residual f + div(k grad u), in physical units and differentiable.
 
     Args:
         coefficient: k, positive. A number, a tensor, a `Channel` of the model's input or a function of it.
@@ -33,7 +37,7 @@ class Diffusion(Steady):
             axis of the grid.
         layout: points lie at (i + ½)/N for "cell", at i/(N - 1) for "node", and at i/N for "node-open".
         extent: the domain's length, or one for each axis.
-        face_mean: how k between two points follows from k at them.
+        face_mean: k between two points: "harmonic", which is exact for layers in series, or "arithmetic".
 
     A Dirichlet boundary adds 2k(g - u)/h² to a cell beside it. At a node on it, that is the whole residual.
     """
@@ -67,8 +71,9 @@ class Diffusion(Steady):
         return [self.estimate_error(x, u, _FURTHER_CYCLES)] if u.shape[2:].numel() <= _SMALL_GRID else []
 
     def score(self, x: Tensor, prediction: Tensor, truth: Tensor, weight: float) -> Tensor:
-        """|truth - prediction| / (1 + weight · |residual|). With constant Dirichlet and Neumann boundaries,
-        it takes one pass and stores no residual.
+        """PI-CP's score, |truth - prediction| / (1 + weight · |residual|).
+
+        With constant Dirichlet and Neumann boundaries, it takes one pass and stores no residual.
         """
         prediction, truth = checked_solution("prediction", prediction), checked_solution("truth", truth)
         if truth.shape != prediction.shape or truth.device != prediction.device:

@@ -28,16 +28,18 @@ from picp_fast.physics.steady import Steady
 @storable
 @dataclass(frozen=True, eq=False)
 class Elasticity(Steady):
-    """The residual f + div σ by bilinear or trilinear elements, in physical units and differentiable.
+    """Linear elasticity of an isotropic body, -div σ = f, by bilinear or trilinear elements.
 
     The displacement is (batch, d, *nodes) on a grid of d = 2 or 3 axes, with a node on each boundary. The
-    residual is the force on each node over the node's volume.
+    residual, f + div σ, is the force on each node over the node's volume, and is differentiable. Loads are
+    lumped at the nodes. The elements are fully integrated, so they are too stiff if they are much longer than
+    a bending beam is thick, or if `poisson` nears 0.5.
 
     Args:
         stiffness: Young's modulus E at the nodes, positive. An element takes the mean of its corners.
         load: f, a force per volume: one field for each axis, or a tensor with d channels.
         boundary: as for `Diffusion`. `Dirichlet` is a clamp and `Neumann` a traction.
-        poisson: Poisson's ratio.
+        poisson: Poisson's ratio, between -1 and 0.5.
         plane: in 2D, "stress" for a thin sheet or "strain" for a long prism.
         extent: the body's length, or one for each axis.
     """

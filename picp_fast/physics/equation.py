@@ -79,7 +79,8 @@ class Equation:
             steady, and each formula is a residual that should vanish.
         boundary: one condition, or one for each face ("x-", "x+", "y-", ...), or either for each variable.
             `Neumann(g)` means ∂u/∂n = g.
-        extent, layout: the domain's lengths, and where the points lie in it, as for `Diffusion`.
+        extent: the domain's length, or one for each axis.
+        layout: points lie at (i + ½)/N for "cell", at i/(N - 1) for "node", and at i/N for "node-open".
         order: of the differences' accuracy, 2 or 4.
         initial: the state at time 0, as a field for each variable. By default, the first channels of `x`.
     """
@@ -168,8 +169,9 @@ class Equation:
 
     @torch.no_grad()
     def further_estimates(self, x: Tensor, u: Tensor) -> list[Tensor]:
-        """The error that each step adds, if `u` has several: the estimate from a march that starts anew at
-        each snapshot of `u`. It stays useful where trajectories part, as chaotic ones do.
+        """The error that each step adds, from a march that starts anew at each snapshot of `u`.
+
+        It stays useful where trajectories part, as chaotic ones do. A single snapshot has none.
         """
         u = checked_solution("u", u, "channels")
         if self.time_step is None or u.shape[1] == self._count(x, u):

@@ -83,9 +83,9 @@ class Evolution(OnGrid):
 
     @torch.no_grad()
     def estimate_error(self, x: Tensor, u: Tensor, cycles: int = 1) -> Tensor:
-        """An estimate of solution - u. Each cycle takes one residual, and carries it forward in time.
+        """An estimate of solution - u. It solves the error equation in Fourier space, as if periodic.
 
-        One cycle knows only viscous decay, on a periodic grid. Further cycles bring in the rest.
+        One cycle keeps only the viscous term. Further cycles bring in advection and the boundaries.
         """
         cycles, u = checked_count("cycles", cycles), self._solution(u)
         if not len(u):
@@ -117,16 +117,20 @@ class Evolution(OnGrid):
 @storable
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Burgers(Evolution):
-    """The residual f + (ν u_x)_x - (u²/2)_x - u_t, by central differences and the trapezoidal rule.
+    """Burgers' equation in 1D. Its residual is f + (ν u_x)_x - (u²/2)_x - u_t, by central differences.
 
     `u` is (batch, snapshots, points), at the times time_step, 2 · time_step, ... Channel i of the residual
-    belongs to the step that ends at snapshot i.
+    belongs to the step that ends at snapshot i, under the trapezoidal rule.
 
     Args:
-        viscosity: ν, a positive field.
+        viscosity: ν, positive. A number, a tensor, a `Channel` of the model's input or a function of it.
+        time_step: the time between snapshots.
         initial: u at time 0. By default the first channel of the model's input.
         forcing: f, constant in time.
-        boundary, layout, extent: as for `Diffusion`, with ν as the coefficient.
+        extent: the domain's length.
+        boundary: periodic, or as for `Diffusion` with ν as the coefficient. It applies to the mean of a
+            step's two ends.
+        layout: where the points lie, as for `Diffusion`.
     """
 
     boundary: Boundary = field(default_factory=Periodic)
@@ -213,10 +217,10 @@ def _general_burgers(lower: str, upper: str, time_step: float, layout: Layout, e
 @storable
 @dataclass(frozen=True, eq=False)
 class Vorticity(Evolution):
-    """The residual f + ν Δω - v · grad ω - ω_t of 2D incompressible flow on a periodic domain, spectrally.
+    """Navier-Stokes on a periodic 2D domain. Its residual is f + ν Δω - v · grad ω - ω_t, spectrally.
 
     ω = ∂v_y/∂x - ∂v_x/∂y is (batch, snapshots, *grid), at the times time_step, 2 · time_step, ... The grid
-    holds each point once. The arguments are those of `Burgers`.
+    holds each point once, and there is no mean flow. The arguments are those of `Burgers`.
 
     Each wave weights a step's two ends so that its viscous decay is exact, however long the step. For slow
     decay that is the trapezoidal rule.

@@ -48,10 +48,17 @@ class Steady(OnGrid):
     def solve(
         self, x: Tensor, guess: Tensor | None = None, *, tolerance: float = 1e-6, max_cycles: int = 500
     ) -> Tensor:
-        """The u whose residual is at most `tolerance` times that of zero, in each sample, or an error.
+        """The solution for each input, by multigrid. A sample that misses the tolerance raises an error.
 
-        It has the shape, type and device of `guess`, or else the batch, grid and device of `x`. The tolerance
-        is met in float64, before the result is rounded.
+        With only Neumann and periodic boundaries it keeps the guess's mean, and exists only if the sources
+        and the fluxes balance.
+
+        Args:
+            x: the model's input, or None if the equation reads none.
+            guess: where to start. The result has its shape, type and device, or else those of `x`.
+            tolerance: on the residual's norm, relative to that of u = 0. It is met in float64, which allows
+                down to about 1e-16 · contrast · N², for N points on an axis.
+            max_cycles: after which it gives up.
         """
         goal = Goal(
             checked_count("max_cycles", max_cycles),

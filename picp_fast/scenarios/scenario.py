@@ -27,16 +27,26 @@ class Scenario:
     """An equation with a seeded generator of inputs and their solutions, at any resolution.
 
     `x, y = SCENARIOS["darcy"].generate(100)` gives data, and `SCENARIOS["darcy"].physics` their equation.
+
+    Attributes:
+        name: its key in `picp_fast.scenarios.SCENARIOS`.
+        physics: the equation that the samples solve.
+        dimensions: the number of axes of the grid.
+        resolution: the points on each axis, by default.
+        input_names: a name for each channel of x.
+        output_names: likewise for y.
+        log_inputs: the channels of x whose logarithm a model should see.
+        draw: `draw(generators, resolution)` gives `(x, y)`, with a sample for each NumPy generator.
     """
 
     name: str
     physics: Diffusion | Elasticity | Burgers | Vorticity | Equation
     dimensions: int
-    resolution: int  # points on each axis, by default
-    input_names: tuple[str, ...]  # of each channel
+    resolution: int
+    input_names: tuple[str, ...]
     output_names: tuple[str, ...]
-    log_inputs: tuple[int, ...]  # the channels whose logarithm a model should see
-    draw: Callable[[Randoms, int], Samples]  # one (x, y) for each generator, at a resolution
+    log_inputs: tuple[int, ...]
+    draw: Callable[[Randoms, int], Samples]
 
     def generate(
         self,

@@ -17,11 +17,11 @@ class History:
 
     @property
     def epochs(self) -> int:
-        """How many were finished."""
+        """How many epochs were finished."""
         return len(self.losses)
 
     @property
     def best_epoch(self) -> int:
-        """The one whose weights are kept, counted from 1. Without validation it is the last."""
+        """The epoch whose weights are kept, counted from 1. Without validation it is the last."""
         losses = self.validation_losses
         return losses.index(min(losses)) + 1 if losses else self.epochs

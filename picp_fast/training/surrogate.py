@@ -79,7 +79,7 @@ class Surrogate(nn.Module):
 
     @property
     def channel_names(self) -> provenance.ChannelNames | None:
-        """Of the inputs and of the outputs, if it was trained on data that have names."""
+        """The names of the input's and the output's channels, if its training data had any."""
         return self._record["channel_names"]
 
     @property
@@ -174,8 +174,10 @@ class Surrogate(nn.Module):
 
     @classmethod
     def load(cls, path: PathLike, model: nn.Module | None = None) -> Self:
-        """The saved surrogate, in eval mode. A `pf.FNO` is rebuilt, on the CPU. Any other architecture is
-        code, which a file does not hold: pass it as `model`, and it receives the weights.
+        """The saved surrogate, in eval mode.
+
+        A `pf.FNO` is rebuilt, on the CPU. Any other architecture is code, which a file does not hold: pass
+        it as `model`, and it receives the weights.
         """
         tensors, header = FORMAT.read(path)
         if model is None and header.get("fno") is None:

@@ -56,6 +56,9 @@ class Moments(NamedTuple):
 class Normalize(Transform):
     """(value - mean) / std, with statistics per channel, or per channel and grid point.
 
+    They are fitted once, so further training keeps them, and are part of `state_dict()`. A constant point
+    takes its channel's std, and a constant channel its own magnitude, or 1 if it is zero.
+
     Args:
         mean: a number, or shaped (channels,) or (channels, *grid). Leave it and `std` out, and training fits
             both to the values inside the mask.
