@@ -31,11 +31,15 @@ WINE := WINEPREFIX=$(CURDIR)/build/wine WINEDEBUG=-all KMP_AFFINITY=disabled \
 PIP_FOR_WINDOWS := $(VENV)/bin/pip install --quiet --target build/win-64/Lib/site-packages --python-version 3.11 \
 	--platform win_amd64 --only-binary :all:
 
-.PHONY: demo wheel bench gpu test test-peers test-torch test-clang test-sanitizers test-nehalem test-neon test-large \
+.PHONY: demo docs wheel bench gpu test test-peers test-torch test-clang test-sanitizers test-nehalem test-neon test-large \
 	test-cards test-install test-wheel test-no-compiler test-wine compile-macos
 
 demo: .venv-demo/installed
 	.venv-demo/bin/picp run darcy --out runs/darcy
+
+# The site, in build/site. It reads the docstrings without importing them, so it needs neither torch nor a compiler.
+docs: .venv-docs/installed
+	.venv-docs/bin/zensical build --clean --strict
 
 # For Python 3.11, and for all later ones. Their tags name the oldest glibc that this machine's build runs on.
 wheel: build/tools/installed
@@ -141,6 +145,12 @@ gpu:
 .venv-demo/installed: $(NATIVE) $(shell find picp_fast picp_fast_cli -name '*.py')
 	$(PYTHON) -m venv .venv-demo
 	.venv-demo/bin/pip install --quiet $(TORCH) .
+	touch $@
+
+.venv-docs/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --upgrade pip
+	$(@D)/bin/pip install --quiet --group docs
 	touch $@
 
 # A CUDA build of torch brings its own Triton. Beside a CPU build, the tests take the oldest that we support.

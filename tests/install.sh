@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs the package into a clean environment outside the checkout, and runs the main job there.
+# Installs the package into a clean environment outside the checkout, and runs the main job, the README's
+# examples and the tutorial there.
 # The arguments are a Python, the torch to install, and one of:
 #   source    the last commit, from an sdist and from a git URL
 #   wheel     a wheel in dist/, with no compiler
@@ -52,6 +53,15 @@ run_job() {
   logged bare python user.py "$kind"
 }
 
+follow_the_docs() {
+  environment/bin/pip install --quiet "$torch" neuraloperator==2.0.0  # which the README accelerates
+  for page in README.md docs/tutorial.md; do
+    sed -n '/^```python$/,/^```$/{/^```/!p;}' "$repository/$page" > page.py
+    test -s page.py
+    bare python page.py
+  done
+}
+
 "$python" -m venv environment
 case $kind in
   source)
@@ -78,4 +88,5 @@ case $kind in
     ;;
   *) echo "unknown kind of install: $kind" >&2; exit 2 ;;
 esac
+follow_the_docs
 echo "works: $kind"

@@ -1,13 +1,11 @@
 """The README and the docs, as a reader follows them: examples run, commands parse and links arrive."""
 
 import re
+import runpy
 import shlex
-from functools import partial
-from importlib import import_module
 from pathlib import Path
 
 import pytest
-import torch
 import typer
 
 import picp_fast as pf
@@ -16,10 +14,10 @@ from picp_fast_cli import app
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # These have tests of their own, which run the examples and check what they give.
-RUN_ELSEWHERE = {"darcy-files.md", "reproduce.md", "your-files.md"}
+RUN_ELSEWHERE = {"reproduce.md", "rollouts.md", "tutorial.md", "your-files.md"}
 _BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
-for_each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+for_each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 
 
 def blocks(page, *languages):
@@ -29,42 +27,36 @@ def blocks(page, *languages):
     return ["\n" * text.count("\n", 0, block.start(2)) + block[2] for block in found]
 
 
-def readers_own():
-    """What an example may take as given: the reader's own samples, models and functions."""
-    physics, x = pf.Diffusion(pf.Channel(0), 1.0), torch.rand(260, 1, 12, 12) + 0.5
-    y = physics.solve(x)
-    first, second, third = (pf.FNO(1, 1, (4, 4), width=8, dropout=0.1).eval() for _ in range(3))
-    return {
-        "x": x[:120],
-        "y": y[:120],
-        "x_calibration": x[140:],
-        "y_calibration": y[140:],
-        **dict.fromkeys(["x_new", "x_test", "x_now"], x[120:140]),
-        **dict.fromkeys(["y_test", "y_now"], y[120:140]),
-        **dict.fromkeys(["model", "first"], first),
-        **dict.fromkeys(["physics", "my_residual"], physics),
-        "second": second,
-        "third": third,
-        "their_model": import_module("neuralop.models").FNO((4, 4), 1, 1, hidden_channels=8),
-        "prediction": 0.9 * y[:120],
-        "new_prediction": 0.9 * y[120:140],
-        "scores": y.abs(),
-        "ratio": lambda x: x.mean((1, 2, 3)),
-        "coarse_solver": lambda x, residual: residual / 100,
-        "pf": pf,
-    }
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")  # the samples here are few
 @for_each_page
-def test_the_python_examples_run_from_top_to_bottom(page, tmp_path, monkeypatch):
+def test_the_python_examples_run_from_top_to_bottom_with_nothing_given(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(pf, "train", partial(pf.train, epochs=1))
-    names = readers_own()
+    train, names = pf.train, {"__name__": __name__}
+    monkeypatch.setattr(pf, "train", lambda *data, **options: train(*data, **options | {"epochs": 1}))
     for code in blocks(page, "python"):
         example = compile(code, page, "exec")
         if page.name not in RUN_ELSEWHERE:
             exec(example, names)
+
+
+def test_the_tutorial_prints_what_it_shows_and_draws_its_pictures(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = runpy.run_path(str(ROOT / "docs" / "figures" / "tutorial.py"))
+    shown, printed = script["PAGE"].read_text("utf-8"), script["run"]()
+    number = re.compile(r"(\d+\.?\d*)(%?)")
+    assert number.sub("", printed) == number.sub("", shown)
+    # Training rounds differently on each processor.
+    for (ours, is_share), (theirs, _) in zip(number.findall(printed), number.findall(shown), strict=True):
+        assert float(ours) == pytest.approx(float(theirs), **{"abs": 3} if is_share else {"rel": 0.1})
+    assert {path.name for path in Path().glob("*.png")} == {
+        "band.png",
+        *re.findall(r"figures/(.*?)\)", shown),
+    }
+
+
+def test_the_api_reference_has_every_public_name():
+    pages = "".join(page.read_text("utf-8") for page in PAGES if page.parent.name == "api")
+    listed = set(re.findall(r"(?m)^::: picp_fast\.(.*)", pages))
+    assert {*pf.__all__, *(f"ops.{name}" for name in pf.ops.__all__)} - listed == {"ops", "ops.backend"}
 
 
 @for_each_page

@@ -1,3 +1,4 @@
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -29,7 +30,7 @@ def solve(a):
 
 def test_the_darcy_example_runs_on_files_of_neuraloperators_layout(tmp_path, monkeypatch):
     x = torch.nn.functional.interpolate(torch.randn(100, 1, 3, 3), size=16, mode="bicubic")[:, 0] > 0
-    y = torch.tensor(np.stack([solve(1.0 + 17 * field.numpy()) for field in x]), dtype=torch.float32)
+    y = torch.tensor(np.stack([solve(1.0 + 17 * sample.numpy()) for sample in x]), dtype=torch.float32)
     column_major = {
         name: t.permute(2, 1, 0).contiguous().permute(2, 1, 0) for name, t in (("x", x), ("y", y))
     }
@@ -45,8 +46,8 @@ def test_the_darcy_example_runs_on_files_of_neuraloperators_layout(tmp_path, mon
     assert names["metrics"].coverage > 0.75
 
 
-def test_the_docs_show_the_example_as_it_is():
-    code = EXAMPLE.read_text().split('"""\n\n', 1)[1]
+def test_the_docs_show_the_example_s_equation_as_it_is():
+    code = re.search(r"(?s)# -div.*?\n\)\n", EXAMPLE.read_text())[0]
     assert code in (ROOT / "docs" / "how-to" / "darcy-files.md").read_text()
 
 
