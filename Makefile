@@ -135,12 +135,14 @@ test-no-compiler:
 bench: $(VENV)/installed
 	$(VENV)/bin/python -m bench
 	$(VENV)/bin/python -m bench.memory
+	$(VENV)/bin/python -m bench.host
 
 # In the current environment, offline and with no build. For time, the peer's FNO is not compiled.
 gpu:
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest --gpu -q -n 12 --dist loadgroup
 	$(PYTHON) -m bench --device cuda --skip-peer 'classic compiled' -k '^(?!accelerate (Tucker|classic)|.*untuned)'
 	$(PYTHON) -m bench.memory --device cuda
+	$(PYTHON) -m bench.host
 
 .venv-demo/installed: $(NATIVE) $(shell find picp_fast picp_fast_cli -name '*.py')
 	$(PYTHON) -m venv .venv-demo
