@@ -29,7 +29,7 @@ def _times(table: Tensor, z: Tensor, columns: int) -> Tensor:
 
 
 class MatrixLayer(nn.Module):
-    """`pf.SpectralConv` on one grid. Its input is `(batch, channels, *grid)`, with channels last in memory."""
+    """`pf.SpectralConv` on one grid. It takes `(batch, channels, *grid)`, with channels last in memory."""
 
     def __init__(self, ours: pf.SpectralConv, grid: tuple[int, ...]) -> None:
         super().__init__()
