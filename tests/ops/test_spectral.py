@@ -117,7 +117,7 @@ def test_tables_first_made_under_a_transform_or_a_mode_serve_later_calls():
         pytest.param(1, 1, 2, (5, 19, 17), (4, 4, 3), id="slices wider than a panel"),
         pytest.param(1, 2, 1, (70, 72), (66, 35), id="many modes"),
         pytest.param(2, 2, 1, (4, 3, 2, 6), (4, 2, 2, 3), id="four axes"),
-        pytest.param(1, 1, 2, (3, 2, 2, 220), (2, 2, 2, 105), id="the FFT route in 4D"),
+        pytest.param(1, 1, 2, (3, 2, 2, 260), (2, 2, 2, 105), id="the FFT route in 4D"),
         pytest.param(2, 2, 3, (600,), (300,), id="the FFT route"),
         pytest.param(1, 2, 2, (420, 4), (410, 3), id="the FFT route in 2D"),
     ],

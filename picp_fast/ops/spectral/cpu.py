@@ -6,11 +6,13 @@ from picp_fast.ops import memory, native
 from picp_fast.ops.spectral import blocks, cpu_tables
 from picp_fast.ops.spectral.basis import Basis
 
-_MOST_MODES = 96  # per corner; past this, full FFTs are faster
+_MOST_MODES = 96  # per corner; past this, full FFTs are faster,
+_LONGEST_WITH_ALL_MODES = 256  # unless no axis is longer than this
 
 
 def takes(basis: Basis) -> bool:
-    return basis.suits_tables(_MOST_MODES) or blocks.cheapest(basis) is not None
+    most = _MOST_MODES if max(basis.grid) > _LONGEST_WITH_ALL_MODES else _LONGEST_WITH_ALL_MODES
+    return basis.suits_tables(most) or blocks.cheapest(basis) is not None
 
 
 def analyze(x: Tensor, basis: Basis, gate: Tensor | None, gated: Tensor | None, spectrum: Tensor) -> None:
