@@ -191,6 +191,7 @@ def changes_its_input(x, weight, irfftn):
     ("function", "reason"),
     [
         (lambda x, w, irfftn: irfftn(torch.fft.rfft(x).tanh() * w, dim=[-1]), "keeps too many modes"),
+        (lambda x, w, _: torch.fft.ifft(torch.fft.fft(x[..., :64]) * w), "keeps too many modes"),
         (changes_its_input, "changes a shared tensor in place"),
         (returns_a_copy, "returns a copy"),
     ],

@@ -4,8 +4,11 @@ import pytest
 import torch
 
 import picp_fast as pf
-from picp_fast.ops import irfftn, rfftn
-from tests.support import on_reference, operators_run, relative_error
+from picp_fast.ops import activations, irfftn, rfftn
+from picp_fast.ops.spectral.finishing import finish
+from picp_fast.ops.spectral.mixing import mix
+from picp_fast.ops.spectral.transforms import transform
+from tests.support import assert_matches_reference, on_reference, operators_run, relative_error
 
 
 def corner(x, modes, dims):
@@ -129,3 +132,40 @@ def test_no_fft_runs_and_an_empty_batch_passes():
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call(torch.ones(4, 4))
+
+
+# Any frequencies, in any order: the last axis has a negative one, and the highest that its grid holds.
+GRID, LISTED = (7, 10), [3, 3, 2, -1, 0, 5, -2, 1]
+
+
+def test_listed_frequencies_are_torchs():
+    x = torch.randn(2, 3, *GRID, dtype=torch.float64)
+    expected = torch.view_as_real(torch.fft.fft2(x)[..., [2, -1, 0], :][..., [5, -2, 1]])
+    assert relative_error(transform(x, (2, 3), GRID, LISTED), expected) < 1e-14
+
+
+def test_a_block_from_separate_steps(device):
+    def block(x, weight, skip, bias):
+        spectrum = mix(transform(x, (2, 3), GRID, LISTED), weight)
+        return finish(x, (spectrum, skip, bias), LISTED, True, activations.SILU)
+
+    shapes = (2, 3, *GRID), (3, 4, 3, 3, 2), (4, 3), (4,)
+    assert_matches_reference(block, [*map(torch.randn, shapes)], device)
+
+
+@pytest.mark.parametrize("rows", [(3,), (2, 3), (2, 70)])
+@pytest.mark.parametrize("planar", [False, True])
+def test_mix_is_an_einsum(rows, planar):
+    a, b = torch.randn(*rows, 3, 5, 2), torch.randn(3, 4, 5, 2)
+    expected = torch.einsum("...ik,iok->...ok", torch.view_as_complex(a), torch.view_as_complex(b))
+    a = a.movedim(-1, 0).contiguous().movedim(0, -1) if planar else a
+    assert relative_error(mix(a, b), torch.view_as_real(expected)) < 1e-6
+    assert_matches_reference(mix, [a, b], "cpu")
+
+
+@pytest.mark.large
+@torch.no_grad()
+def test_inductor_builds_the_right_tables():
+    """It has taken frequency times position for an index, and simplified that to zero."""
+    layer, x = pf.SpectralConv(8, 8, (16, 16), factorized=True), torch.randn(8, 8, 64, 64)
+    assert relative_error(torch.compile(layer)(x), layer(x)) < 1e-5

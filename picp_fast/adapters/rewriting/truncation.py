@@ -46,12 +46,14 @@ _FFTS = {
 }
 _MOST_MODES = 63  # per corner, for which every backend has kernels
 _LARGEST_SHARE = 1 / 8  # of a spectrum, for more modes than that to pay
+_SHORT_AXIS = 32  # points, up to which the transforms are a small part of a block's work either way
 _FEWEST_MIXED = 4  # modes, along which the product's kernel is vectorised
 
 
 class _FFT(NamedTuple):
     inverse: bool
     real: bool
+    double: bool
     axes: tuple[int, ...]
     grid: tuple[int, ...]
     power: float  # of the number of points, by which the forward transform divides
@@ -66,10 +68,13 @@ class _FFT(NamedTuple):
         return [*(len(box[axis]) for axis in self.axes), *aliases]
 
     def pays(self, box: Box) -> bool:
+        """Whether computing these modes is faster than the whole FFT."""
         share = math.prod(len(box[axis]) for axis in self.axes) * (1 + self.real) / math.prod(self.grid)
-        return share <= _LARGEST_SHARE or basis_of(self.grid, self.modes(box), False).suits_tables(
-            _MOST_MODES
-        )
+        if not basis_of(self.grid, self.modes(box), False).suits_tables(_MOST_MODES):
+            return share <= _LARGEST_SHARE
+        # A complex field takes two transforms, and float64 has no kernels.
+        slowdown = (1 if self.real else 2) * (4 if self.double else 1)
+        return min(share, 1) * slowdown <= 1 or max(self.grid) <= _SHORT_AXIS
 
 
 def is_fft(node: fx.Node) -> bool:
@@ -89,7 +94,14 @@ def _read_fft(node: Any) -> _FFT | None:
     pads = not inverse and sizes is not None and list(sizes) != grid
     if pads or not axes or 0 in before or (inverse and not dtype_of(node.args[0]).is_complex):
         return None
-    return _FFT(inverse, real, tuple(axes), tuple(grid), POWERS[norm or "backward"])
+    return _FFT(
+        inverse,
+        real,
+        dtype_of(node).to_real() == torch.float64,
+        tuple(axes),
+        tuple(grid),
+        POWERS[norm or "backward"],
+    )
 
 
 def truncate(graph: fx.Graph) -> None:
