@@ -38,7 +38,7 @@ from picp_fast.physics import (
 )
 from picp_fast.training import ChannelsLast, FillMissing, Log, Normalize, Resample, Surrogate, train
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CQR",
