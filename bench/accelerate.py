@@ -88,7 +88,7 @@ def new_shapes_contest(shape: Shape, axis: str, device: torch.device) -> Contest
 
 
 def cases(device: torch.device) -> Iterator[Case]:
-    targets = (2.5, 2) if device.type == "cuda" else (7, 6)
+    targets = (3, 2.5) if device.type == "cuda" else (7, 6)
     few = [layers.SHAPES[index] for index in (0, 4, 5)]
     models = [
         ("neuraloperator", "neuralop", neuraloperator, layers.SHAPES, targets),

@@ -156,10 +156,10 @@ def contest(work: Work, whole: bool, shape: Shape, device: torch.device, graph: 
 
 
 WORKS: list[tuple[str, Work, bool, dict[str, float]]] = [
-    ("layer forward", inference, False, {"cpu": 8, "cuda": 3.5}),
-    ("layer forward and backward", both_ways, False, {"cpu": 6, "cuda": 3}),
-    ("model inference", inference, True, {"cpu": 5, "cuda": 3}),
-    ("model training step", training_step, True, {"cpu": 4, "cuda": 2.5}),
+    ("layer forward", inference, False, {"cpu": 8, "cuda": 4.5}),
+    ("layer forward and backward", both_ways, False, {"cpu": 6, "cuda": 4}),
+    ("model inference", inference, True, {"cpu": 5, "cuda": 5}),
+    ("model training step", training_step, True, {"cpu": 4, "cuda": 4}),
 ]
 
 

@@ -35,7 +35,7 @@ def main(device: str = "cpu") -> None:
     # On the CPU each measurement gets a new process, since scratch memory stays with one.
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
         measure = (lambda function, arguments: function(*arguments)) if where.type == "cuda" else pool.apply
-        for work, training, target in [("inference", False, "1/3"), ("training step", True, "1/2")]:
+        for work, training, target in [("inference", False, 0.25), ("training step", True, 0.45)]:
             print(f"\n{'peak memory, ' + work:<44}{'ours MiB':>10}{'peer MiB':>10}{'share':>8}")
             shares = []
             for shape in layers.sized_for(where, layers.SHAPES):
@@ -44,7 +44,9 @@ def main(device: str = "cpu") -> None:
                 )
                 shares.append(ours / min(others))
                 print(f"  {shape!s:<42}{ours:10.1f}{min(others):10.1f}{shares[-1]:8.2f}", flush=True)
-            print(f"  {'geometric mean':<62}{statistics.geometric_mean(shares):8.2f}  target {target}")
+            print(
+                f"  {'geometric mean':<62}{statistics.geometric_mean(shares):8.2f}  target: each under {target}"
+            )
 
 
 if __name__ == "__main__":
