@@ -44,9 +44,8 @@ def main(device: str = "cpu") -> None:
                 )
                 shares.append(ours / min(others))
                 print(f"  {shape!s:<42}{ours:10.1f}{min(others):10.1f}{shares[-1]:8.2f}", flush=True)
-            print(
-                f"  {'geometric mean':<62}{statistics.geometric_mean(shares):8.2f}  target: each under {target}"
-            )
+            print(f"  {'geometric mean':<62}{statistics.geometric_mean(shares):8.2f}")
+            print(f"  {'largest':<62}{max(shares):8.2f}  target {target}")
 
 
 if __name__ == "__main__":
