@@ -1,10 +1,9 @@
 MAKEFLAGS += --no-print-directory
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 VENV := .venv
 TORCH := torch==2.13.0
 OLDEST_TORCH := torch==2.11.*
 NEWEST_TORCH := torch
-WHEEL_PYTHONS := python3.11 python3.12
 CLANG := clang++
 JOBS := 2
 NATIVE := pyproject.toml $(shell find csrc -type f)
@@ -23,12 +22,12 @@ build = cmake -S csrc -B build/$1 -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE
 	-Dnanobind_DIR=$$($(VENV)/bin/python -m nanobind --cmake_dir) $2 && cmake --build build/$1 -j $(JOBS) --target $3
 # $(call foreign_python,PLATFORM) installs another system's Python in the target's folder.
 foreign_python = CONDA_OVERRIDE_OSX=11 CONDA_OVERRIDE_WIN=10 \
-	micromamba create --quiet --yes --prefix ./$(@D) --platform $1 --channel conda-forge python=3.11
+	micromamba create --quiet --yes --prefix ./$(@D) --platform $1 --channel conda-forge python=3.14
 
 # Wine 8 lacks a query that Intel's OpenMP makes to pin its threads, and parts of Microsoft's C library.
 WINE := WINEPREFIX=$(CURDIR)/build/wine WINEDEBUG=-all KMP_AFFINITY=disabled \
 	WINEDLLOVERRIDES='ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b;winedbg.exe=d' wine
-PIP_FOR_WINDOWS := $(VENV)/bin/pip install --quiet --target build/win-64/Lib/site-packages --python-version 3.11 \
+PIP_FOR_WINDOWS := $(VENV)/bin/pip install --quiet --target build/win-64/Lib/site-packages --python-version 3.14 \
 	--platform win_amd64 --only-binary :all:
 
 .PHONY: demo docs wheel bench gpu test test-peers test-torch test-clang test-sanitizers test-nehalem test-neon test-large \
@@ -41,10 +40,10 @@ demo: .venv-demo/installed
 docs: .venv-docs/installed
 	.venv-docs/bin/zensical build --clean --strict
 
-# For Python 3.11, and for all later ones. Their tags name the oldest glibc that this machine's build runs on.
+# For this Python and all later ones. Its tag names the oldest glibc that this machine's build runs on.
 wheel: build/tools/installed
 	rm -rf build/wheels dist/*.whl
-	for python in $(WHEEL_PYTHONS); do $$python -m pip wheel --quiet --no-deps --wheel-dir build/wheels . || exit; done
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir build/wheels .
 	PATH="$(CURDIR)/build/tools/bin:$$PATH" auditwheel repair --wheel-dir dist build/wheels/*.whl
 	build/tools/bin/abi3audit --strict dist/*-abi3-*.whl
 
@@ -87,9 +86,9 @@ test-nehalem: $(VENV)/installed
 # Needs qemu-user, g++-aarch64-linux-gnu and micromamba.
 test-neon: $(VENV)/installed build/aarch64/installed
 	$(call build,neon,-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
-		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DPython_INCLUDE_DIR=$(CURDIR)/build/aarch64/include/python3.11,baseline)
+		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DPython_INCLUDE_DIR=$(CURDIR)/build/aarch64/include/python3.14,baseline)
 	cp build/neon/baseline.*.so build/neon/baseline.so
-	$(call test_build,neon,--emulator 'qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/bin/python3.11')
+	$(call test_build,neon,--emulator 'qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/bin/python3.14')
 
 # Windows' own Python and torch. Needs Clang, lld, g++-mingw-w64-x86-64-posix, wine and micromamba.
 # The test over all of float32 is left out, since MinGW's sine is wrong for huge arguments.
@@ -97,7 +96,7 @@ test-wine: $(VENV)/installed build/win-64/installed
 	$(call build,windows,-DCMAKE_SYSTEM_NAME=Windows -DCMAKE_SYSTEM_PROCESSOR=AMD64 -DCMAKE_CXX_COMPILER=$(CLANG) \
 		-DCMAKE_CXX_COMPILER_TARGET=x86_64-w64-mingw32 -DCMAKE_RC_COMPILER=x86_64-w64-mingw32-windres \
 		-DCMAKE_MODULE_LINKER_FLAGS='-fuse-ld=lld -static -pthread' -DNB_SUFFIX=.pyd \
-		-DPython_INCLUDE_DIR=$(CURDIR)/build/win-64/include -DPython_LIBRARY=$(CURDIR)/build/win-64/libs/python311.lib,all)
+		-DPython_INCLUDE_DIR=$(CURDIR)/build/win-64/include -DPython_LIBRARY=$(CURDIR)/build/win-64/libs/python314.lib,all)
 	mkdir -p build/win-64/Lib/site-packages/picp_fast_kernels
 	cp build/windows/*.pyd build/win-64/Lib/site-packages/picp_fast_kernels
 	$(WINE) build/win-64/python.exe -m pytest -q $(or $(TESTS),tests/ops) \
@@ -110,7 +109,7 @@ compile-macos: $(VENV)/installed build/osx-arm64/installed
 	$(call build,macos,-DCMAKE_SYSTEM_NAME=Darwin -DCMAKE_SYSTEM_PROCESSOR=arm64 \
 		-DCMAKE_INSTALL_NAME_TOOL=true -DCMAKE_CXX_LINKER_LAUNCHER=true \
 		-DCMAKE_CXX_COMPILER='$(CURDIR)/build/zig/bin/zig;c++;--target=aarch64-macos.11.0' \
-		-DPython_INCLUDE_DIR=$(CURDIR)/build/osx-arm64/include/python3.11,baseline)
+		-DPython_INCLUDE_DIR=$(CURDIR)/build/osx-arm64/include/python3.14,baseline)
 
 # Tensors of more than 2³¹ elements. Needs 12 GiB of memory.
 test-large: $(VENV)/installed
@@ -138,6 +137,7 @@ bench: $(VENV)/installed
 	$(VENV)/bin/python -m bench.host
 
 # In the current environment, offline and with no build. For time, the peer's FNO is not compiled.
+gpu: PYTHON = python3
 gpu:
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest --gpu -q -n 12 --dist loadgroup
 	$(PYTHON) -m bench --device cuda --skip-peer 'classic compiled' -k '^(?!accelerate (Tucker|classic)|.*untuned)'
@@ -151,15 +151,11 @@ gpu:
 
 .venv-docs/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --upgrade pip
 	$(@D)/bin/pip install --quiet --group docs
 	touch $@
 
-# A CUDA build of torch brings its own Triton. Beside a CPU build, the tests take the oldest that we support.
 $(VENV)/installed: $(NATIVE)
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet '$(TORCH)'
-	$(VENV)/bin/pip show --quiet triton 2> /dev/null || $(VENV)/bin/pip install --quiet "triton==3.6.0; sys_platform == 'linux'"
 	$(VENV)/bin/pip install --quiet '$(TORCH)' --editable '.[dev]'
 	touch $@
 
@@ -177,8 +173,8 @@ build/tools/installed:
 
 build/aarch64/installed: | $(VENV)/installed
 	$(call foreign_python,linux-aarch64)
-	$(VENV)/bin/pip install --quiet --target $(@D)/lib/python3.11/site-packages --python-version 3.11 \
-		--platform manylinux_2_28_aarch64 --only-binary :all: 'numpy<2.4'
+	$(VENV)/bin/pip install --quiet --target $(@D)/lib/python3.14/site-packages --python-version 3.14 \
+		--platform manylinux_2_28_aarch64 --only-binary :all: numpy
 	touch $@
 
 build/osx-arm64/installed:

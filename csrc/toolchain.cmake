@@ -32,7 +32,7 @@ if(NOT compiler_is_recent OR MSVC OR (WIN32 AND CMAKE_CXX_COMPILER_ID STREQUAL "
   return()
 endif()
 
-find_package(Python 3.11 COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+find_package(Python 3.12 COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 if(NOT Python_FOUND)
   set(missing "headers of Python")
 endif()
