@@ -72,10 +72,10 @@ struct Tanh {
   }
 };
 
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
 
-// A function of |z| that rises to 1/2, as a polynomial on each of so many pieces that one instruction looks up
-// a coefficient.
+// A function of |z| that rises to 1/2, as a polynomial on each of 32 pieces. Two vectors hold a coefficient
+// for all of them, and one instruction looks it up. AVX2 could look up 8, but early Zen cores do so slowly.
 template <int Degree>
 class Pieces {
  public:
@@ -105,8 +105,9 @@ class Pieces {
     });
     Batch sum;
     unroll<Degree + 1>([&](int step) PICP_INLINE_LAMBDA {
+      const Floats low = load(coefficients_[Degree - step]), high = load(coefficients_[Degree - step] + lanes);
       sum = batch_of([&](int i) PICP_INLINE_LAMBDA {
-        const Floats coefficient = look_up(coefficients_[Degree - step], Ints(piece[i]));
+        const Floats coefficient = permute(low, high, Ints(piece[i]));
         return step ? sum[i] * x[i] + coefficient : coefficient;
       });
     });
@@ -114,7 +115,7 @@ class Pieces {
   }
 
  private:
-  static constexpr int count = table_entries;
+  static constexpr int count = 2 * lanes;
   static constexpr bool centred = Degree > 3;  // on each piece: higher powers of |z| itself would cancel
   alignas(Floats) float coefficients_[Degree + 1][count] = {};
   float width_, per_unit_ = 1 / width_;
@@ -128,9 +129,8 @@ struct Gelu {
   static double odd_slope(double a) {
     return odd_part(a) + a * std::exp(-a * a / 2) * std::numbers::inv_sqrtpi / std::numbers::sqrt2;
   }
-  static constexpr int degree = table_entries == 32 ? 3 : 6;
-  static inline const Pieces<degree> values{odd_part, 5.2};
-  static inline const Pieces<degree + 1> slopes{odd_slope, 6};
+  static inline const Pieces<3> values{odd_part, 5.2};
+  static inline const Pieces<4> slopes{odd_slope, 6};
 
   PICP_INLINE Batch value() const {
     return batch_of([&, odd = values(z)](int i)

@@ -115,17 +115,6 @@ PICP_INLINE Floats reversed(Floats v) {
   return shuffle<[](int i) { return lanes - 1 - i; }>(v, v);
 }
 
-// Entries of a small table, by the low bits of each lane of `index`.
-#if defined(__AVX512F__)
-constexpr int table_entries = 32;
-PICP_INLINE Floats look_up(const float* table, Ints index) { return permute(load(table), load(table + lanes), index); }
-#elif defined(__AVX2__)
-constexpr int table_entries = 8;
-PICP_INLINE Floats look_up(const float* table, Ints index) {
-  return _mm256_permutevar8x32_ps(load(table), __m256i(index));
-}
-#endif
-
 // Two floats, in every pair of lanes.
 PICP_INLINE Floats splat_pair(const float* from) {
   std::int64_t pair;
