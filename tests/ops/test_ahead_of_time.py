@@ -13,8 +13,8 @@ pytest.importorskip("triton")
 
 from tests.ops.ahead_of_time import SHARED_MEMORY, TUNED
 
-# 8.7 and 8.9 get the code of 8.0 and 8.6, and have their memory. So it is with 10.3 and 10.0, 12.1 and 12.0.
-FAMILIES = [80, 86, 90, 100, 120]
+# The card with the least shared memory, and the one that the tiles were tuned on. `make test-cards` has all.
+QUICK = [86, 90]
 
 
 def compiled(architecture, *works):
@@ -38,10 +38,9 @@ def assert_complete_and_within_limits(rows, architecture):
         ] == []
 
 
-@pytest.mark.parametrize("architecture", FAMILIES)
+@pytest.mark.parametrize("architecture", QUICK)
 def test_every_kernel_compiles_and_fits(architecture):
-    works = ["benchmark_shapes"] * (architecture == 90) + ["other_ops", "largest_tiles"]
-    assert_complete_and_within_limits(compiled(architecture, *works), architecture)
+    assert_complete_and_within_limits(compiled(architecture, "other_ops", "largest_tiles"), architecture)
 
 
 @pytest.mark.large

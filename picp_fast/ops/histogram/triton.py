@@ -8,7 +8,7 @@ from picp_fast.ops import launch
 from picp_fast.ops.select.triton_search import key_of
 from picp_fast.ops.triton_math import count_tiles
 
-_BLOCK = 1024
+_BLOCK = 512
 
 
 def add_histogram(counts: Tensor, x: Tensor, lows: Tensor, groups: Tensor, shift: int) -> None:

@@ -197,12 +197,10 @@ def _sift_kernel(
     tile = tl.arange(0, WIDTH)[:, None] + tl.arange(0, STEPS)[None, :] * WIDTH
     below, over_low = tl.zeros((WIDTH,), tl.int32), tl.zeros((WIDTH,), tl.int32)
     over_high, nans = tl.zeros((WIDTH,), tl.int32), tl.zeros((WIDTH,), tl.int32)
-    seen = tl.cast(0, tl.int64)
     for start in range(part * (STEPS * WIDTH), length, parts * (STEPS * WIDTH)):
         size = tl.minimum(length - start, STEPS * WIDTH).to(tl.int32)
         # The padding is the bracket's lower end, which none of the strict comparisons counts.
         x = tl.load(values + row * stride + start + tile, tile < size, low)
-        seen += size
         below += tl.sum((x < low).to(tl.int32), 1)
         over_low += tl.sum((x > low).to(tl.int32), 1)
         over_high += tl.sum((x > high).to(tl.int32), 1)
@@ -215,9 +213,10 @@ def _sift_kernel(
             if offset + found <= capacity:
                 places = (tl.cumsum(totals) - totals - 1)[:, None] + tl.cumsum(inside.to(tl.int32), 1)
                 tl.store(kept + row * capacity + offset + places, x, inside)
+    counted = tl.where(part == 0, tl.maximum(length, 0), 0)  # the row, from which each part takes its share
     tl.atomic_add(record + BELOW, tl.sum(below.to(tl.int64)), sem="relaxed")
-    tl.atomic_add(record + THROUGH_LOW, seen - tl.sum(over_low.to(tl.int64)), sem="relaxed")
-    tl.atomic_add(record + THROUGH_HIGH, seen - tl.sum(over_high.to(tl.int64)), sem="relaxed")
+    tl.atomic_add(record + THROUGH_LOW, counted - tl.sum(over_low.to(tl.int64)), sem="relaxed")
+    tl.atomic_add(record + THROUGH_HIGH, counted - tl.sum(over_high.to(tl.int64)), sem="relaxed")
     tl.atomic_add(record + NANS, tl.sum(nans.to(tl.int64)), sem="relaxed")
 
 

@@ -43,17 +43,15 @@ def _affine(
     program = tl.program_id(0)
     output = program % OUTPUT_TILES * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
     across = program // OUTPUT_TILES % WIDTH_TILES * TILE_WIDTH + tl.arange(0, TILE_WIDTH)
-    first = (program // OUTPUT_TILES // WIDTH_TILES).to(tl.int64) * steps
+    first = program // OUTPUT_TILES // WIDTH_TILES * steps  # under `lines`, so it fits 32 bits
     channel, column = tl.arange(0, TILE_INPUTS), tl.arange(0, TILE_COLUMNS)
     if modes is not None and COLUMNS <= TILE_COLUMNS:
         waves = load_table(table, across[:, None], column[None, :], COLUMNS)
     if x is not None and INPUTS <= TILE_INPUTS:
         weights = split(load_matrix(weight, channel, output, INPUTS, OUTPUTS, INPUT_STRIDE, OUTPUT_STRIDE))
-    if bias is not None:
-        offsets = tl.load(bias + output, output < OUTPUTS)[None, :]
 
-    for step in range(tl.minimum(lines - first, steps).to(tl.int32)):
-        sample, line = (first + step) // LINES, (first + step) % LINES
+    for step in range(tl.minimum(lines - first, steps)):
+        sample, line = tl.cast((first + step) // LINES, tl.int64), tl.cast((first + step) % LINES, tl.int64)
         point = (line * WIDTH + across)[:, None]
         inside = (across < WIDTH)[:, None]
         if POINTS % WIDTH != 0:
@@ -80,7 +78,7 @@ def _affine(
                 )
                 z += product(split(values), weights, EXACT)
         if bias is not None:
-            z += offsets
+            z += tl.load(bias + output, output < OUTPUTS)[None, :]
         at = (sample * OUTPUTS + output[None, :]) * POINTS + point
         inside = inside & (output < OUTPUTS)[None, :]
         store_activated(out, slope, at, z, inside, ACTIVATION)
