@@ -272,9 +272,9 @@ class State:
         if users:
             self._snapshot.length(scope)
             self._snapshot.protect(kind)
-            # Python calls the special methods without naming them.
+            # Python calls the special methods without naming them. These two do not run in a call.
             special = [name for name, value in scope.items() if name[:2] == "__" and callable(value)]
-            self._read(scope, [name for name in special if name != "__init__"])
+            self._read(scope, [name for name in special if name not in ("__init__", "__annotate_func__")])
         if users or (issubclass(kind, nn.Module) and kind is not nn.Module):
             self._add_scope(scope, users)
 
