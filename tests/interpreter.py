@@ -10,7 +10,7 @@ from triton.runtime import interpreter
 
 @cache
 def speed_up():
-    if not triton.__version__.startswith("3.6."):  # the version whose insides this knows
+    if not triton.__version__.startswith(("3.6.", "3.7.")):  # the versions whose insides this knows
         return
     # It computes each integer operation again to test for overflow, and discards the answer.
     builder = interpreter.interpreter_builder

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from math import log
-from typing import TypeAlias
 
 from bench.paper.presets import PLANAR, SIX
 from bench.paper.results import Results
 from bench.paper.tables import Lines, figure, percent
 
-Finding: TypeAlias = tuple[str, Sequence[bool]]  # our figure, and whether each part of the claim holds
+type Finding = tuple[str, Sequence[bool]]  # our figure, and whether each part of the claim holds
 CLAIMS: dict[str, Callable[[Results], Finding]] = {}
 _PAPER_METHODS = "standard", "normalized, dropout", "picp, λ = 1", "picp-normalized, λ = 1", "cqr"
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean, median_low, stdev
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from bench.paper.methods import ALPHA, Method
 from picp_fast.scenarios import SCENARIOS
 from picp_fast.training import relative_l2
 
-Figures: TypeAlias = dict[str, Any]
+type Figures = dict[str, Any]
 
 _METRICS = "coverage", "interior_coverage", "mean_width", "width_cv", "interval_score"
 _TRIAL_SHARE = 10  # a learning rate is tried for a tenth of the epochs

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 from bench.paper.jobs import Job
 from picp_fast.scenarios import SCENARIOS
 
-Changes: TypeAlias = Mapping[str, Any]  # to the fields of a Job
-Rules: TypeAlias = Mapping[str, Changes]  # for "all", then for "1d", "2d" or "3d", then for a scenario's name
+type Changes = Mapping[str, Any]  # to the fields of a Job
+type Rules = Mapping[str, Changes]  # for "all", then for "1d", "2d" or "3d", then for a scenario's name
 
 PLANAR = ("darcy", "heat2d", "cantilever2d", "taylor-green")
 SIX = (*PLANAR, "heat3d", "cantilever3d")

@@ -1,13 +1,13 @@
 """Markdown tables of the results. A row that has not been measured is left out, or its cells are empty."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from bench.paper.experiments import HEADLINE_METHODS
 from bench.paper.measurements import Figures
 from bench.paper.results import Results
 
-Lines: TypeAlias = Iterator[Sequence[Any]]  # the header, then the rows
+type Lines = Iterator[Sequence[Any]]  # the header, then the rows
 
 
 def markdown(lines: Iterable[Sequence[Any]]) -> str:

@@ -5,14 +5,12 @@ import time
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor, distributed
 
 from picp_fast._utils.checks import FieldError
-
-T = TypeVar("T")
 
 _CPU = torch.device("cpu")
 _READY, _BUSY, _FAILED = range(3)
@@ -65,14 +63,14 @@ class Group:
         while self.size > 1 and self._roll_call(_READY) == _BUSY:
             pass
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Each process's value, by rank. Tensors in it are on the CPU."""
         if self.size == 1:
             return [value]
         self.wait()
         return self._gather(value)
 
-    def first(self, value: T) -> T:
+    def first[T](self, value: T) -> T:
         """The value of the lowest rank whose value is not None."""
         having = self.gather(value is not None)
         if self.size == 1 or not any(having):
@@ -95,7 +93,7 @@ class Group:
             if names := [name for name in settings if theirs[name] != everyone[0][name]]:
                 raise ValueError(f"all processes need the same {names[0]}, but ranks 0 and {rank} differ")
 
-    def _gather(self, value: T) -> list[T]:
+    def _gather[T](self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size
         with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
             distributed.all_gather_object(values, value)

@@ -9,13 +9,11 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 MISSING: list[str] = []  # the names that this installation lacks
 
@@ -82,7 +80,7 @@ def versions(tensors: Iterable[Tensor]) -> list[int]:
     return list(map(_version_of, tensors)) if _has_versions else []
 
 
-def assume_constant_result(function: Function) -> Function:
+def assume_constant_result[Function: Callable[..., Any]](function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without the seconds that importing the compiler takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function

@@ -3,12 +3,9 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar
-
-Result = TypeVar("Result")
 
 
-def in_new_thread(function: Callable[[], Result]) -> Result:
+def in_new_thread[Result](function: Callable[[], Result]) -> Result:
     """Waits for `function` on a thread that no tracer, compiler, checkpoint or debugger of the caller's sees.
 
     Its tensors are ordinary ones, which a cache may keep. On the caller's thread one could come out fake

@@ -8,7 +8,7 @@ what it assumes about its input's shape (sizes.py). A layer of a known layout th
 """
 
 from collections.abc import Mapping
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -19,11 +19,10 @@ from picp_fast.adapters.report import acceleration_report
 
 __all__ = ["accelerate", "acceleration_report"]
 
-Model = TypeVar("Model", bound=nn.Module)
 _WRAPPERS = torch.jit.ScriptModule, nn.parallel.DistributedDataParallel
 
 
-def accelerate(model: Model, strict: bool = False, example: Any = None) -> Model:
+def accelerate[Model: nn.Module](model: Model, strict: bool = False, example: Any = None) -> Model:
     """The same model, with its Fourier layers running on our kernels.
 
     It serves neuraloperator's and PhysicsNeMo's FNOs, the classic FNO, and any layer that keeps a few modes

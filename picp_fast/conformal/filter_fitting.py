@@ -5,7 +5,7 @@ import operator
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import combinations, product
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,7 +31,7 @@ _LEAST_GAIN = 0.005  # of the mean miss
 _SOURCE_PRICE = {True: 0.025, False: 0.1}
 _FILTER_PRICE = 0.2  # of a source's
 
-_Input: TypeAlias = tuple[str, int]
+type _Input = tuple[str, int]
 
 
 class _Channel(NamedTuple):

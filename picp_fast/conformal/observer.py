@@ -2,7 +2,6 @@
 
 import reprlib
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +19,6 @@ from picp_fast.conformal.uncertainty import Sampler
 from picp_fast.ops.dispatch import exporting, shape_of
 
 Device = torch.device | str | None
-T = TypeVar("T")
 
 OUTPUTS = "prediction", "spread", "low", "high"
 _ALL = range(1 << 62)  # the indices of a batch of any size
@@ -58,7 +56,7 @@ class Observer:
         evidence = Evidence(x, indices, self.sources, ids=None, **outputs)
         return evidence if self.sources.quantity is None else QuantityEvidence(evidence)
 
-    def observe(self, batch: Batch, work: Callable[[Evidence], T], stored: Columns | None = None) -> T:
+    def observe[T](self, batch: Batch, work: Callable[[Evidence], T], stored: Columns | None = None) -> T:
         """`work` on the evidence of samples whose truth is known. `stored` outputs spare the model a run."""
         try:
             with inference(self.model, self.modules):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import TypeVar, overload
+from typing import overload
 
 import numpy as np
 import torch
@@ -20,8 +20,6 @@ from picp_fast.conformal.guarantees import Guarantee
 from picp_fast.conformal.leakage import hashes_of
 from picp_fast.conformal.observer import OUTPUTS, Observer
 from picp_fast.conformal.shapes import Shape
-
-T = TypeVar("T")
 
 
 class Tuning:
@@ -78,7 +76,7 @@ class Tuning:
         columns = {name: _on(values, self._device) for name, values in table.joined(self.group).items()}
         return columns.get("", columns)
 
-    def agreed(self, value: T) -> T:
+    def agreed[T](self, value: T) -> T:
         """The first process's `value`. Processors may round differently, and all need the same scale."""
         return self.group.first(value)
 

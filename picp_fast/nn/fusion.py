@@ -1,6 +1,6 @@
 """When a fused kernel may stand in for a submodule: only if calling it would do nothing more."""
 
-from typing import TypeGuard, TypeVar
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -8,10 +8,8 @@ from torch import Tensor, nn
 from picp_fast import ops
 from picp_fast._utils.private import has_global_hooks, has_hooks, member
 
-Kind = TypeVar("Kind", bound=nn.Module)
 
-
-def is_bare(module: nn.Module, kind: type[Kind]) -> TypeGuard[Kind]:
+def is_bare[Kind: nn.Module](module: nn.Module, kind: type[Kind]) -> TypeGuard[Kind]:
     """Whether calling the module runs `kind.forward` and nothing else.
 
     Adapters, parametrizations and FSDP change its class. Pruning and `spectral_norm` add hooks.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +10,6 @@ from torch import Tensor
 from picp_fast._utils.threads import in_new_thread
 from picp_fast.ops import dispatch
 
-Tables = TypeVar("Tables", bound=Iterable[object])
 Builder = Callable[[Any, torch.dtype, torch.device], list[Tensor]]
 
 _in_graphs: dict[int, object] = {}
@@ -35,7 +34,7 @@ def _stored(build: Builder, key: Hashable, dtype: torch.dtype, device: torch.dev
     return in_new_thread(built)
 
 
-def used_on(x: Tensor, tensors: Tables) -> Tables:
+def used_on[Tables: Iterable[object]](x: Tensor, tensors: Tables) -> Tables:
     """`tensors`, kept for good if a CUDA graph is recording the work on x: it stores their addresses."""
     if dispatch.capturing(x):
         _in_graphs.update({id(tensor): tensor for tensor in tensors})

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from picp_fast.physics.fields import Field, VectorField, checked_field, checked_vector_field
 from picp_fast.physics.protocol import storable
@@ -58,8 +57,8 @@ class Periodic:
     """The boundary is joined to the opposite one. In the "node" layout, the last point repeats the first."""
 
 
-Condition: TypeAlias = Dirichlet | Neumann | Robin | Periodic
-Boundary: TypeAlias = Condition | Mapping[str, Condition]
+Condition = Dirichlet | Neumann | Robin | Periodic
+type Boundary = Condition | Mapping[str, Condition]
 
 
 def checked_boundary(boundary: object) -> Boundary:

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -48,7 +48,7 @@ from picp_fast.physics.solvers import as_tensor
 from picp_fast.physics.solvers.boundaries import refuse_legacy_onnx
 from picp_fast.physics.steady import data_norm
 
-Function: TypeAlias = Callable[[Tensor, Tensor], Tensor]
+type Function = Callable[[Tensor, Tensor], Tensor]
 
 _MOST_PLANS = 64
 _STEP_TOLERANCE, _REDUCTION, _NEWTON_STEPS = 1e-3, 1e-2, 4  # for one cycle

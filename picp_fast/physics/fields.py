@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,8 +34,8 @@ class Channel:
         object.__setattr__(self, "offset", finite_number("a Channel's offset", self.offset))
 
 
-Field: TypeAlias = float | Tensor | Channel | Callable[[Tensor], Tensor]
-VectorField: TypeAlias = Field | Sequence[Field]
+type Field = float | Tensor | Channel | Callable[[Tensor], Tensor]
+type VectorField = Field | Sequence[Field]
 
 
 def finite_number(name: str, value: object) -> float:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from picp_fast.physics.fields import finite_number
 from picp_fast.physics.solvers import Line
 
-Layout: TypeAlias = Literal["cell", "node", "node-open"]
-Extent: TypeAlias = float | Sequence[float]
+type Layout = Literal["cell", "node", "node-open"]
+type Extent = float | Sequence[float]
 
 # A layout is the gap, in spacings, from the lower boundary to the first point and from the last to the upper.
 GAPS: dict[Layout, tuple[float, float]] = {"cell": (0.5, 0.5), "node": (0.0, 0.0), "node-open": (0.0, 1.0)}

@@ -2,11 +2,9 @@
 
 import inspect
 from dataclasses import fields, is_dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from torch import Tensor
-
-_Class = TypeVar("_Class", bound=type)
 
 
 class Physics(Protocol):
@@ -33,7 +31,7 @@ STORABLE: dict[str, type] = {}
 """The classes that a file may name, by their names. Loading builds no others."""
 
 
-def storable(kind: _Class) -> _Class:
+def storable[Class: type](kind: Class) -> Class:
     """A class decorator that lets calibrations and physics files hold instances of a frozen dataclass.
 
     A file holds the class's name and its `arguments`, and no code. So the class must be defined, under the

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -13,8 +13,8 @@ from torch import Tensor
 from picp_fast._utils.inputs import as_tensor
 from picp_fast._utils.masks import checked_mask
 
-Array: TypeAlias = NDArray[Any]
-Values: TypeAlias = Tensor | Array
+type Array = NDArray[Any]
+type Values = Tensor | Array
 
 
 class BandLike(Protocol):

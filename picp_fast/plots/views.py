@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from picp_fast.plots.domains import Domain, Plane, Points
 from picp_fast.plots.sample import Array, checked_index
 
-Slice: TypeAlias = float | tuple[int | str, float]
+type Slice = float | tuple[int | str, float]
 
 _AXES = "xyzw"
 

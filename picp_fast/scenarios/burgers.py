@@ -14,7 +14,8 @@ _WAVES = np.arange(1, 5)
 
 
 def _draw(viscosities: tuple[float, float], randoms: Randoms, resolution: int) -> Samples:
-    points, xs, ys = 2 * np.pi * np.arange(resolution) / resolution, [], []
+    points, ys = 2 * np.pi * np.arange(resolution) / resolution, []
+    xs: list[list[Array | float]] = []
     for random in randoms:
         amplitudes = random.uniform(-1, 1, len(_WAVES)) / _WAVES
         phases = random.uniform(0, 2 * np.pi, len(_WAVES))

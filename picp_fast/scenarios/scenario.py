@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -14,9 +13,9 @@ from picp_fast._utils.files import PathLike
 from picp_fast.physics import Burgers, Diffusion, Elasticity, Equation, Vorticity
 from picp_fast.scenarios.cache import Cache
 
-Array: TypeAlias = NDArray[np.floating]
-Randoms: TypeAlias = Sequence[np.random.Generator]
-Samples: TypeAlias = tuple[Tensor, Tensor]
+type Array = NDArray[np.floating]
+type Randoms = Sequence[np.random.Generator]
+type Samples = tuple[Tensor, Tensor]
 
 SOLVER_TOLERANCE = 1e-7  # below what rounding the solution to float32 leaves
 _BLOCK_POINTS, _BLOCK_SAMPLES = 1 << 17, 32  # a block's solve stays in cache

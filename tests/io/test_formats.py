@@ -240,12 +240,12 @@ def test_forked_workers_and_pickled_copies_read_the_same(tmp_path, name):
 def test_reading_a_sample_costs_no_more_than_the_sample(tmp_path, name):
     if not (counters := Path("/proc/self/io")).exists():
         pytest.skip("needs Linux's counters")
-    x = np.zeros((64, 1, 96, 96), "f4")
+    x = np.zeros((12, 1, 384, 384), "f4")  # a sample dwarfs the buffers that read a header, of 128 KiB
     data = pf.FieldFiles(write(tmp_path, name, x=x), outputs=False)
     data[0]
     before = int(counters.read_text().split()[1])
     tracemalloc.start()
-    data[40]
+    data[9]
     allocated = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert int(counters.read_text().split()[1]) - before < 2 * x[0].nbytes  # mapped pages do not count

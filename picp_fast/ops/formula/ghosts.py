@@ -1,12 +1,12 @@
 """Ghost points: the values that stencils read beyond the ends of a grid."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-Number: TypeAlias = float | Tensor  # a tensor is (batch, 1, *face), with the ghost points of later axes
+type Number = float | Tensor  # a tensor is (batch, 1, *face), with the ghost points of later axes
 
 
 class Ghosts(NamedTuple):
@@ -17,7 +17,7 @@ class Ghosts(NamedTuple):
     value: Number = 0.0
 
 
-Ends: TypeAlias = int | tuple[Ghosts, Ghosts]
+type Ends = int | tuple[Ghosts, Ghosts]
 """How an axis goes on: with that period, or by the ghosts of its lower and its upper face."""
 
 

@@ -8,9 +8,9 @@ whole polynomial. Shifts reach beyond the grid, where each input has ghost point
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-Shift: TypeAlias = tuple[int, ...]
+type Shift = tuple[int, ...]
 
 
 class Tap(NamedTuple):

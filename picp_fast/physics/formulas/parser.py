@@ -8,7 +8,7 @@ import operator
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch
 
@@ -33,7 +33,7 @@ class GradientSquared(NamedTuple):
     argument: "Node"
 
 
-Node: TypeAlias = float | str | Apply | Derivative | GradientSquared
+type Node = float | str | Apply | Derivative | GradientSquared
 
 _DERIVATIVES: dict[str, tuple[int | None, int]] = {"laplace": (None, 2)} | {
     f"d{power}_d{name}{power}": (axis, int(power or 1))

@@ -4,13 +4,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import reduce
 from operator import add, mul
-from typing import TypeAlias
 
 from picp_fast.ops.formula import Builder, Program, Value
 from picp_fast.physics.formulas.parser import Apply, Derivative, GradientSquared, Node
 
 # By order of accuracy and of derivative: whole weights, and their divisor.
-_Weights: TypeAlias = dict[int, dict[int, tuple[tuple[int, ...], int]]]
+type _Weights = dict[int, dict[int, tuple[tuple[int, ...], int]]]
 
 _CENTRED: _Weights = {
     2: {1: ((-1, 0, 1), 2), 2: ((1, -2, 1), 1), 3: ((-1, 2, 0, -2, 1), 2), 4: ((1, -4, 6, -4, 1), 1)},

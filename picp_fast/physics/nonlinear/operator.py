@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-Linear: TypeAlias = Callable[[Tensor], Tensor]
+type Linear = Callable[[Tensor], Tensor]
 
 
 class Axis(NamedTuple):

@@ -1,6 +1,6 @@
 """The axes of a grid, its boundaries, and the values on them."""
 
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ Kind = Literal["dirichlet", "neumann", "robin", "periodic", "twin"]
 
 
 # A number, a tensor, or one of those for each component. `joined` turns the last into a tensor.
-Values: TypeAlias = Tensor | float | tuple[Tensor | float, ...]
+type Values = Tensor | float | tuple[Tensor | float, ...]
 
 
 class Line(NamedTuple):
