@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import cache, cached_property
 
+import numpy
 import triton
 from triton.language import core
 from triton.runtime import interpreter
@@ -10,12 +11,13 @@ from triton.runtime import interpreter
 
 @cache
 def speed_up():
-    if not triton.__version__.startswith(("3.6.", "3.7.")):  # the versions whose insides this knows
+    if not triton.__version__.startswith(("3.6.", "3.7.", "3.9.")):  # the versions whose insides this knows
         return
     # It computes each integer operation again to test for overflow, and discards the answer.
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)
     interpreter.InterpretedFunction.__call__ = _call
+    interpreter.InterpreterBuilder.create_splat = _splat
     # Every shape is a tuple, whose type is worked out and hardly ever read.
     core.tuple.type = cached_property(lambda self: core._type_for_tuple_values(self.values))
     core.tuple.type.__set_name__(core.tuple, "type")
@@ -23,6 +25,7 @@ def speed_up():
 
 
 _patched_modules = set()
+_typed_splat = interpreter.InterpreterBuilder.create_splat
 _typed_tuple = core.tuple.__init__
 
 
@@ -32,6 +35,14 @@ def _call(self, *arguments, **options):
         _patched_modules.add(self.fn.__module__)
         interpreter._patch_lang(self.fn)
     return self.rewrite()(*arguments, **options)
+
+
+def _splat(self, kind, scalar):
+    """Triton's own turns the result of comparing two scalars into integers, which 3.9 refuses as a mask."""
+    block = _typed_splat(self, kind, scalar)
+    if scalar.data.dtype == numpy.bool_:
+        return interpreter.TensorHandle(block.data.astype(numpy.bool_), core.int1)
+    return block
 
 
 def _new_tuple(self, values, type=None):

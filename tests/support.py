@@ -2,6 +2,7 @@ import math
 import multiprocessing
 import sys
 
+import pytest
 import torch
 
 import picp_fast as pf
@@ -54,3 +55,6 @@ def operators_run(function, *arguments):
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+needs_trace = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")

@@ -12,7 +12,7 @@ from picp_fast.export import export
 from picp_fast.ops.band import bounds
 from tests.nn.support import lively, small_fno
 from tests.ops.support import special
-from tests.support import relative_error
+from tests.support import needs_trace, relative_error
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -78,6 +78,7 @@ def test_a_surrogate_in_training_mode_exports_for_inference(tmp_path, capfd):
         assert not any(private in content for content in contents)
 
 
+@needs_trace
 def test_torchs_trace_takes_any_batch_and_no_other_grid():
     layer = lively(pf.SpectralConv(2, 2, (2, 2, 2))), torch.randn(2, 2, 4, 6, 5)
     for model, x in surrogate(), (small_fno(modes=4, padding=3), torch.randn(2, 2, 19)), layer:
@@ -96,11 +97,11 @@ def test_torchs_export_puts_no_condition_on_the_batch(grid):
 
 def test_many_modes_export_as_tables_up_to_a_limit():
     layer, x = lively(pf.SpectralConv(1, 1, 300)), torch.randn(2, 1, 700)
-    traced = torch.jit.trace(layer, x)
-    assert not [node for node in traced.inlined_graph.nodes() if "fft" in node.kind()]
-    assert_agrees_at_any_batch(traced, layer, x)
+    program = torch.export.export(layer, (x,), dynamic_shapes=[{0: torch.export.Dim("batch")}])
+    assert not [node for node in program.graph.nodes if "fft" in str(node.target)]
+    assert_agrees_at_any_batch(program.module(), layer, x)
     with pytest.raises(ValueError, match="got 300 times 200,000"):
-        torch.jit.trace(layer, torch.ones(1, 1, 200_000))
+        torch.export.export(layer, (torch.ones(1, 1, 200_000),))
 
 
 def test_torchs_export_takes_any_grid():

@@ -89,7 +89,7 @@ def _read_stream(stream: IO[bytes], origin: int, dtype: np.dtype[Any], strides: 
 
 def _torch(path: Path) -> Iterator[Array]:
     require_memory(path.stat().st_size, path)  # torch's map is writable, so the system counts all of it
-    can_map = zipfile.is_zipfile(path)  # not before torch 1.6
+    can_map = is_archive = zipfile.is_zipfile(path)  # not before torch 1.6
     if can_map:
         with zipfile.ZipFile(path) as archive:
             can_map = all(member.compress_type == zipfile.ZIP_STORED for member in archive.infolist())
@@ -98,6 +98,12 @@ def _torch(path: Path) -> Iterator[Array]:
         try:
             return dict(_leaves(torch.load(path, "cpu", weights_only=True, mmap=can_map)))
         except pickle.UnpicklingError as error:
+            if not is_archive:  # which torch 2.16 refuses, whatever it holds
+                raise ValueError(
+                    "it is not in the format that torch has written since 1.6, and this torch cannot read it "
+                    "without running code from it. If you trust it, load it with "
+                    "torch.load(weights_only=False), and save its tensors again"
+                ) from error
             raise ValueError(
                 "it holds more than tensors in dicts, lists and tuples, and unpickling the rest could run "
                 "code. Save NumPy arrays with numpy.savez"

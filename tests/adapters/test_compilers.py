@@ -8,7 +8,7 @@ import picp_fast as pf
 from bench import designs, peers
 from bench.layers import Shape
 from tests.adapters.support import Block, assert_same, edited, ran_fft, sample
-from tests.support import relative_error
+from tests.support import needs_trace, relative_error
 
 BATCH = ({0: torch.export.Dim("batch")},)
 
@@ -95,6 +95,7 @@ def test_export(model):
     assert not any(name in str(node.target) for node in program.graph.nodes for name in ("fft", "picp_fast"))
 
 
+@needs_trace
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning:neuralop")
 def test_trace(model):
     traced, x = torch.jit.trace(pf.accelerate(model), sample(2, (9, 8))), sample(5, (9, 8))

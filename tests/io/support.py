@@ -83,9 +83,6 @@ WRITERS = {
     "plain.npz": numpy_archive(np.savez),
     "compressed.NPZ": numpy_archive(np.savez_compressed),
     "zip.pt": lambda path, arrays: torch.save(tensors(arrays), path),
-    "legacy.pth": lambda path, arrays: torch.save(
-        tensors(arrays), path, _use_new_zipfile_serialization=False
-    ),
     "five.mat": lambda path, arrays: scipy.io.savemat(path, arrays),
     "compressed.MAT": lambda path, arrays: scipy.io.savemat(path, arrays, False, do_compression=True),
     "seven.mat": matlab_73,
@@ -94,6 +91,10 @@ WRITERS = {
         {name: values.contiguous() for name, values in tensors(arrays).items()}, path
     ),
 }
+if torch.__version__ < "2.16":  # which no longer reads that format without running code
+    WRITERS["legacy.pth"] = lambda path, arrays: torch.save(
+        tensors(arrays), path, _use_new_zipfile_serialization=False
+    )
 
 
 def write(folder, name, **arrays):

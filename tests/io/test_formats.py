@@ -257,3 +257,9 @@ def test_tiles_of_several_samples_each(tmp_path, monkeypatch):
     x, y = fields(20)
     monkeypatch.setattr(arrays, "PIECE_BYTES", 4 * x[0].nbytes)
     assert_holds(pf.FieldFiles(write(tmp_path, "compressed.NPZ", x=x, y=y)), x, y)
+
+
+def test_an_old_torch_file_that_cannot_be_read_safely_says_so(tmp_path):
+    torch.save({"x": np.ones((2, 1, 4))}, tmp_path / "old.pt", _use_new_zipfile_serialization=False)
+    with pytest.raises(ValueError, match=r"since 1\.6.*save its tensors again"):
+        pf.FieldFiles(tmp_path / "old.pt", outputs=False)
