@@ -100,9 +100,9 @@ def _torch(path: Path) -> Iterator[Array]:
         except pickle.UnpicklingError as error:
             if not is_archive:  # which torch 2.16 refuses, whatever it holds
                 raise ValueError(
-                    "it is not in the format that torch has written since 1.6, and this torch cannot read it "
-                    "without running code from it. If you trust it, load it with "
-                    "torch.load(weights_only=False), and save its tensors again"
+                    "it is not in the format that torch has written since 1.6, and unpickling it could run "
+                    "code. If you trust it, load it with torch.load(weights_only=False), and save its "
+                    "tensors again"
                 ) from error
             raise ValueError(
                 "it holds more than tensors in dicts, lists and tuples, and unpickling the rest could run "
