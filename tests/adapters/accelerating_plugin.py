@@ -3,6 +3,7 @@
 from collections import Counter
 
 import pytest
+import torch
 
 import picp_fast as pf
 
@@ -16,6 +17,8 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def _accelerated(request, monkeypatch):
+    # Its tests take a CUDA build of torch for a GPU.
+    monkeypatch.setitem(vars(torch), "has_cuda", torch.cuda.is_available())
     built = []
     for name in ("SpectralConv", "FNOBlocks", "FNO", "TFNO"):
         if original := getattr(request.module, name, None):

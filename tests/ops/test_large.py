@@ -7,7 +7,7 @@ runs on the ends alone. At most one large result is alive at a time.
 import ctypes
 import math
 import mmap
-import os
+import tempfile
 from functools import partial
 
 import pytest
@@ -127,12 +127,12 @@ def with_ones(u):
         return u.new_ones(u.shape[2:])
     libc, piece = ctypes.CDLL(None), 1 << 26
     block = mmap.mmap(-1, -(-4 * count // piece) * piece, flags=mmap.MAP_PRIVATE)
-    file = os.memfd_create("ones")
-    os.write(file, torch.ones(piece // 4).numpy())
     ones, shared_and_fixed = torch.frombuffer(block, dtype=torch.float32), mmap.MAP_SHARED | 0x10
-    for start in range(ones.data_ptr(), ones.data_ptr() + len(block), piece):
-        libc.mmap(ctypes.c_void_p(start), ctypes.c_size_t(piece), mmap.PROT_READ, shared_and_fixed, file, 0)
-    os.close(file)
+    with tempfile.TemporaryFile(buffering=0) as file:
+        torch.ones(piece // 4).numpy().tofile(file)
+        for start in range(ones.data_ptr(), ones.data_ptr() + len(block), piece):
+            place = ctypes.c_void_p(start), ctypes.c_size_t(piece)
+            libc.mmap(*place, mmap.PROT_READ, shared_and_fixed, file.fileno(), 0)
     return ones[:count].view(u.shape[2:])
 
 
