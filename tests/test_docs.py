@@ -9,6 +9,7 @@ import pytest
 import typer
 
 import picp_fast as pf
+from picp_fast.physics import STORABLE
 from picp_fast_cli import app
 
 ROOT = Path(__file__).parents[1]
@@ -25,6 +26,13 @@ def blocks(page, *languages):
     text = page.read_text("utf-8")
     found = (block for block in _BLOCK.finditer(text) if block[1] in languages)
     return ["\n" * text.count("\n", 0, block.start(2)) + block[2] for block in found]
+
+
+@pytest.fixture(autouse=True)
+def _examples_leave_no_storable_class():
+    yield
+    for name in [name for name, kind in STORABLE.items() if kind.__module__ == __name__]:
+        del STORABLE[name]
 
 
 @for_each_page
