@@ -4,6 +4,7 @@ They change a process for good, or may hang it, so they run in one of their own.
 """
 
 import faulthandler
+import inspect
 import math
 import multiprocessing
 import random
@@ -18,6 +19,8 @@ import pytest
 import torch
 
 import picp_fast as pf
+from picp_fast.adapters.unfused import PointwiseKernels
+from picp_fast.ops import dispatch, plans
 
 if sys.platform != "linux":
     pytest.skip("reads /proc, forks and sets timers", allow_module_level=True)
@@ -223,3 +226,43 @@ def interrupt():
 
 def test_ctrl_c_always_arrives_and_breaks_nothing(apart):
     assert apart(interrupt) == 0
+
+
+def interrupt_everywhere():
+    """A Ctrl-C at each place where Python looks for one: on entering a function, and after one in C."""
+
+    def at_a_new_place(frame, event, _):
+        code, place = frame.f_code, (frame.f_code, frame.f_lasti, event)
+        # A generator that is being closed is entered too, but with no look.
+        looks = event == "c_return" or (event == "call" and not code.co_flags & inspect.CO_GENERATOR)
+        if looks and code.co_filename != __file__ and place not in places:
+            places.add(place)
+            raise KeyboardInterrupt
+
+    def is_interrupted(call):
+        plans.forget()
+        call()
+        known = len(places)
+        try:
+            sys.setprofile(at_a_new_place)
+            call(), call()  # one is recorded, and one replayed
+            sys.setprofile(None)
+        except KeyboardInterrupt:
+            return True
+        assert len(places) == known, "the Ctrl-C was lost"
+        return False
+
+    places, x = set(), torch.ones(2, 3, 8)
+    # Torch lifts a mode in Python for a function that is written in Python.
+    unchecked_block = partial(PointwiseKernels().watch, torch.nn.functional.relu, x)
+    for name, call in (calls_on((12, 12)) | {"unchecked block": unchecked_block}).items():
+        expected = call()
+        while is_interrupted(call):
+            assert torch.is_grad_enabled(), name
+            assert not dispatch.modes_active(), name
+            assert torch.equal(call(), expected), name
+    return len(places)
+
+
+def test_ctrl_c_leaves_gradients_on_and_no_mode_behind(apart):
+    assert apart(interrupt_everywhere) > 100

@@ -115,13 +115,13 @@ def member(module: nn.Module, name: str) -> Any:
     return getattr(module, name)
 
 
-# Recording a call's operations, for `accelerate`. Nothing below may be called unless `CAN_RECORD`.
+# Recording a call's operations, for `accelerate`. It needs `CAN_RECORD`.
 
 _missing_before = len(MISSING)
 _TorchDispatchMode: Any = _find("torch.utils._python_dispatch:TorchDispatchMode", object)
 below_autograd = _find("torch._C:_AutoDispatchBelowAutograd")
 _saved_tensors_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks")
-_function_modes = _find("torch.overrides:_get_current_function_mode_stack")
+function_modes: Callable[[], list[Any]] = _find("torch.overrides:_get_current_function_mode_stack", list)
 _DefaultDevice = _find("torch.utils._device:DeviceContext")
 CAN_RECORD = len(MISSING) == _missing_before
 
@@ -142,7 +142,7 @@ def saved_tensors_hooks_active() -> bool:
 def other_function_mode_active(expected: type) -> bool:
     """Whether a `TorchFunctionMode` is active, other than that class and the one for a default device."""
     return _function_mode_enabled() and any(
-        type(m) not in (expected, _DefaultDevice) for m in _function_modes()
+        type(m) not in (expected, _DefaultDevice) for m in function_modes()
     )
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from picp_fast import ops
 from picp_fast._utils import private
+from picp_fast._utils.interrupts import FunctionMode
 from picp_fast.adapters.calls import PLAIN, Call
 from picp_fast.ops import dispatch, elementwise
 
@@ -23,11 +23,10 @@ def run(block: nn.Module, call: Call) -> Any:
     x = call.tensors[0]
     if x.ndim < 3 or x.numel() < _FEWEST_POINTS * min(x.shape[1], x.shape[-1]):  # channels first or last
         return block.forward(*call.arguments, **call.options)
-    with PointwiseKernels():
-        return call.run()
+    return PointwiseKernels().watch(call.run)
 
 
-class PointwiseKernels(TorchFunctionMode):
+class PointwiseKernels(FunctionMode):
     """Runs 1x1 convolutions and GELU on our kernels. That needs no check: the block's own code still runs."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

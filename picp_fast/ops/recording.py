@@ -20,7 +20,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+
+from picp_fast._utils.interrupts import FunctionMode
 
 Conversion = Callable[[Tensor], object]
 
@@ -66,10 +67,9 @@ def record(function: Callable[..., Any], tensors: Sequence[Tensor | None]) -> tu
     recorder = _Recorder(inputs)
     try:
         _current.recorder = recorder
-        with recorder:
-            result = function(*inputs)
+        result = recorder.watch(function, *inputs)
     finally:
-        _current.recorder, recorder.within_step = None, True  # inert, should Ctrl-C leave it on torch's stack
+        _current.recorder, recorder.within_step = None, True  # inert, should it stay on torch's stack
     return result, recorder.replay(result) if recorder.is_complete else None
 
 
@@ -79,7 +79,7 @@ def _converted(arguments: Sequence[Any], convert: Conversion | None) -> Sequence
     return [a if type(a) in _NO_TENSORS or not isinstance(a, Tensor) else convert(a) for a in arguments]
 
 
-class _Recorder(TorchFunctionMode):
+class _Recorder(FunctionMode):
     """It holds no tensor that the function makes, so a recording needs no more memory than a plain call."""
 
     def __init__(self, inputs: Sequence[Tensor | None]) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from picp_fast._utils import private
 from picp_fast._utils.checks import checked_count
+from picp_fast._utils.interrupts import without_gradients
 from picp_fast.ops import deferred
 from picp_fast.ops.layer import without_autocast
 from picp_fast.physics.boundaries import (
@@ -156,7 +157,7 @@ class Equation:
             boundaries.layer(residual, variable, face).copy_(rate * miss)
         return residual
 
-    @torch.no_grad()
+    @without_gradients
     def estimate_error(self, x: Tensor, u: Tensor, cycles: int = 1) -> Tensor:
         """An estimate of solution - u, where the solution is that of the equation on the grid of `u`.
 
@@ -167,7 +168,7 @@ class Equation:
         u = checked_solution("u", u, "channels")
         return self._estimate(x, u, checked_count("cycles", cycles), one_step=False)
 
-    @torch.no_grad()
+    @without_gradients
     def further_estimates(self, x: Tensor, u: Tensor) -> list[Tensor]:
         """The error that each step adds, from a march that starts anew at each snapshot of `u`.
 
@@ -184,7 +185,7 @@ class Equation:
         free = self._on(x, u)[0].free
         return u.new_zeros(u.shape[2:], dtype=torch.bool) if free is None else (free[0] == 0).all(0)
 
-    @torch.no_grad()
+    @without_gradients
     def check(self, x: Tensor, y: Tensor) -> float:
         """How far true samples are from the equation's own solution: ‖solution - y‖ / ‖y‖, over the batch.
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from picp_fast._utils.checks import checked_count
+from picp_fast._utils.interrupts import without_gradients
 from picp_fast.ops import deferred
 from picp_fast.ops.dispatch import widened
 from picp_fast.ops.fields import positive
@@ -69,7 +70,7 @@ class Evolution(OnGrid):
     def __call__(self, x: Tensor, u: Tensor) -> Tensor:
         raise NotImplementedError
 
-    @torch.no_grad()
+    @without_gradients
     @deferred.at_once()
     def check(self, x: Tensor, y: Tensor) -> float:
         """How far true samples are from solving the equation: ‖time_step · residual‖ / ‖y‖, over the batch.
@@ -81,7 +82,7 @@ class Evolution(OnGrid):
             raise ValueError("y, the initial field, the forcing or a boundary has a NaN or an infinity")
         return unexplained / data_norm(y)
 
-    @torch.no_grad()
+    @without_gradients
     def estimate_error(self, x: Tensor, u: Tensor, cycles: int = 1) -> Tensor:
         """An estimate of solution - u. It solves the error equation in Fourier space, as if periodic.
 
@@ -159,7 +160,7 @@ class Burgers(Evolution):
         mean = before.lerp(u, 0.5)
         return solvers.residual(system, mean.reshape(shape), source.reshape(shape)).view(u.shape)
 
-    @torch.no_grad()
+    @without_gradients
     def further_estimates(self, x: Tensor, u: Tensor) -> list[Tensor]:
         """For the fitted filter: the error against a march from the initial state, at fourth order."""
         u = self._solution(u)
@@ -243,7 +244,7 @@ class Vorticity(Evolution):
         mean_rate = rate[:, :-1] + torch.fft.irfft2(late * torch.fft.rfft2(rate.diff(dim=1)), grid)
         return forcing + mean_rate - snapshots.diff(dim=1) / self.time_step
 
-    @torch.no_grad()
+    @without_gradients
     def further_estimates(self, x: Tensor, u: Tensor) -> list[Tensor]:
         """For the fitted filter: the error of the long waves, against a march from the initial state."""
         u = self._solution(u)

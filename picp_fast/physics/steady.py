@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from picp_fast._utils.checks import checked_count
+from picp_fast._utils.interrupts import without_gradients
 from picp_fast.ops import deferred
 from picp_fast.ops.dispatch import widened
 from picp_fast.physics import solvers
@@ -28,7 +29,7 @@ class Steady(OnGrid):
         """The equation on the grid of `u` and in its type, and the source."""
         raise NotImplementedError
 
-    @torch.no_grad()
+    @without_gradients
     @deferred.at_once()
     def estimate_error(self, x: Tensor, u: Tensor, cycles: int = 1) -> Tensor:
         """An estimate of solution - u, from the residual of `u` and that many multigrid cycles.
@@ -43,7 +44,7 @@ class Steady(OnGrid):
         system, _ = self._system(x, self._solution("u", u))
         return system.volumes()[0, 0] == 0
 
-    @torch.no_grad()
+    @without_gradients
     @deferred.at_once()
     def solve(
         self, x: Tensor, guess: Tensor | None = None, *, tolerance: float = 1e-6, max_cycles: int = 500
@@ -69,7 +70,7 @@ class Steady(OnGrid):
         u, e = self._wide_correction(x, start, "guess", goal)
         return e.add_(u).to(start.dtype).to(start.device)
 
-    @torch.no_grad()
+    @without_gradients
     @deferred.at_once()
     def check(self, x: Tensor, y: Tensor) -> float:
         """How far true samples are from solving the equation: ‖solution - y‖ / ‖y‖, over the batch.

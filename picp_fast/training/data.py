@@ -15,6 +15,7 @@ from picp_fast._utils.checks import FieldError
 from picp_fast._utils.group import Group
 from picp_fast._utils.hashes import fingerprint, sample_hashes
 from picp_fast._utils.inputs import mapped, tensors_in
+from picp_fast._utils.interrupts import without_gradients
 from picp_fast._utils.progress import progress_bar
 from picp_fast.training.batch import Batch, as_batch, read_batches, refuse_bad_values
 from picp_fast.training.losses import norms, zeroed
@@ -39,7 +40,7 @@ class Reader:
     has_default_transforms: bool
     fits: bool = True  # validation samples must not reach the transforms' statistics
 
-    @torch.no_grad()
+    @without_gradients
     def open(self, data: Any) -> "Samples":
         """Checks the samples, and fits the transforms that have no statistics yet to them."""
         if isinstance(data, Mapping) and data.keys() >= {"x", "y"}:

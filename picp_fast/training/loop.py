@@ -14,6 +14,7 @@ from picp_fast._utils import provenance
 from picp_fast._utils.files import PathLike
 from picp_fast._utils.group import Group
 from picp_fast._utils.inputs import as_tensor
+from picp_fast._utils.interrupts import without_gradients
 from picp_fast._utils.progress import progress_bar
 from picp_fast._utils.seeding import seeded
 from picp_fast.physics import Physics
@@ -178,7 +179,7 @@ def _first_samples(data: Samples) -> Iterator[Batch]:
         yield from data.batches(index)
 
 
-@torch.no_grad()
+@without_gradients
 def _resample_coarse_inputs(surrogate: Surrogate, sample: Batch) -> None:
     """Inputs on a coarser grid are interpolated to that of y, unless the model gets there by itself."""
     if not isinstance(sample.x, Tensor) or any(isinstance(step, Resample) for step in surrogate.inputs):

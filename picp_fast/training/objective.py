@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from picp_fast._utils.group import ALONE
+from picp_fast._utils.interrupts import without_gradients
 from picp_fast.ops import deferred
 from picp_fast.physics import Physics
 from picp_fast.training.batch import Batch
@@ -31,7 +32,7 @@ _ROUNDING = 1e-4
 class Objective:
     """`samples` are a few training samples. They give the channels' sizes, and try the user's functions."""
 
-    @torch.no_grad()
+    @without_gradients
     @deferred.at_once()
     def __init__(
         self,

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from picp_fast._utils import provenance
 from picp_fast._utils.files import Format, PathLike, tensors_of
 from picp_fast._utils.inputs import as_tensor, mapped, tensors_in
+from picp_fast._utils.interrupts import without_gradients
 from picp_fast.nn import FNO
 from picp_fast.ops.dispatch import shape_of
 from picp_fast.training.batch import Batch, as_batch, refuse_bad_values
@@ -146,7 +147,7 @@ class Surrogate(nn.Module):
         self.check_transforms(batch, fit=True)
         return self
 
-    @torch.no_grad()
+    @without_gradients
     def check_transforms(self, batch: Batch, *, fit: bool) -> None:
         """Refuse converted samples that a transform turns into NaN. With `fit`, each is first fitted."""
         if batch.has_missing_inputs:

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from picp_fast._utils.checks import checked_count
 from picp_fast._utils.files import tensors_of
 from picp_fast._utils.group import Group
+from picp_fast._utils.interrupts import without_gradients
 from picp_fast._utils.seeding import seeded
 from picp_fast.ops import deferred
 from picp_fast.training.batch import Batch
@@ -152,7 +153,7 @@ class Trainer:
         (total.mean() * (len(share) * group.size / len(indices))).backward()
         return error.detach()[: len(share)]
 
-    @torch.no_grad()
+    @without_gradients
     def _validate(self, samples: Samples) -> float:
         group, model = self.group, _OnEach(self.surrogate.eval().model)
         if group.size > 1:  # batch normalisation leaves each process with its own statistics
