@@ -50,4 +50,4 @@ class FunctionMode(TorchFunctionMode):
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         if kind is not KeyboardInterrupt:  # or else the mode may be off already
-            super().__exit__(kind, error, traceback)  # type: ignore[no-untyped-call]
+            super().__exit__(kind, error, traceback)
