@@ -1,5 +1,6 @@
 MAKEFLAGS += --no-print-directory
-PYTHON ?= python$(shell cat .python-version)
+PYTHON_VERSION := $(shell cat .python-version)
+PYTHON ?= python$(PYTHON_VERSION)
 VENV := .venv
 TORCH := torch==2.13.0
 OLDEST_TORCH := torch==2.11.*
@@ -22,12 +23,12 @@ build = cmake -S csrc -B build/$1 -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE
 	-Dnanobind_DIR=$$($(VENV)/bin/python -m nanobind --cmake_dir) $2 && cmake --build build/$1 -j $(JOBS) --target $3
 # $(call foreign_python,PLATFORM) installs another system's Python in the target's folder.
 foreign_python = CONDA_OVERRIDE_OSX=11 CONDA_OVERRIDE_WIN=10 \
-	micromamba create --quiet --yes --prefix ./$(@D) --platform $1 --channel conda-forge python=3.14
+	micromamba create --quiet --yes --prefix ./$(@D) --platform $1 --channel conda-forge python=$(PYTHON_VERSION)
 
 # Wine 8 lacks a query that Intel's OpenMP makes to pin its threads, and parts of Microsoft's C library.
 WINE := WINEPREFIX=$(CURDIR)/build/wine WINEDEBUG=-all KMP_AFFINITY=disabled \
 	WINEDLLOVERRIDES='ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b;winedbg.exe=d' wine
-PIP_FOR_WINDOWS := $(VENV)/bin/pip install --quiet --target build/win-64/Lib/site-packages --python-version 3.14 \
+PIP_FOR_WINDOWS := $(VENV)/bin/pip install --quiet --target build/win-64/Lib/site-packages --python-version $(PYTHON_VERSION) \
 	--platform win_amd64 --only-binary :all:
 
 .PHONY: demo docs wheel bench gpu test test-peers test-torch test-clang test-sanitizers test-nehalem test-neon test-large \
@@ -86,9 +87,9 @@ test-nehalem: $(VENV)/installed
 # Needs qemu-user, g++-aarch64-linux-gnu and micromamba.
 test-neon: $(VENV)/installed build/aarch64/installed
 	$(call build,neon,-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
-		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DPython_INCLUDE_DIR=$(CURDIR)/build/aarch64/include/python3.14,baseline)
+		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DPython_INCLUDE_DIR=$(CURDIR)/build/aarch64/include/python$(PYTHON_VERSION),baseline)
 	cp build/neon/baseline.*.so build/neon/baseline.so
-	$(call test_build,neon,--emulator 'qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/bin/python3.14')
+	$(call test_build,neon,--emulator 'qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/bin/python$(PYTHON_VERSION)')
 
 # Windows' own Python and torch. Needs Clang, lld, g++-mingw-w64-x86-64-posix, wine and micromamba.
 # The test over all of float32 is left out, since MinGW's sine is wrong for huge arguments.
@@ -96,7 +97,7 @@ test-wine: $(VENV)/installed build/win-64/installed
 	$(call build,windows,-DCMAKE_SYSTEM_NAME=Windows -DCMAKE_SYSTEM_PROCESSOR=AMD64 -DCMAKE_CXX_COMPILER=$(CLANG) \
 		-DCMAKE_CXX_COMPILER_TARGET=x86_64-w64-mingw32 -DCMAKE_RC_COMPILER=x86_64-w64-mingw32-windres \
 		-DCMAKE_MODULE_LINKER_FLAGS='-fuse-ld=lld -static -pthread' -DNB_SUFFIX=.pyd \
-		-DPython_INCLUDE_DIR=$(CURDIR)/build/win-64/include -DPython_LIBRARY=$(CURDIR)/build/win-64/libs/python314.lib,all)
+		-DPython_INCLUDE_DIR=$(CURDIR)/build/win-64/include -DPython_LIBRARY=$(CURDIR)/build/win-64/libs/python$(subst .,,$(PYTHON_VERSION)).lib,all)
 	mkdir -p build/win-64/Lib/site-packages/picp_fast_kernels
 	cp build/windows/*.pyd build/win-64/Lib/site-packages/picp_fast_kernels
 	$(WINE) build/win-64/python.exe -m pytest -q $(or $(TESTS),tests/ops) \
@@ -109,7 +110,7 @@ compile-macos: $(VENV)/installed build/osx-arm64/installed
 	$(call build,macos,-DCMAKE_SYSTEM_NAME=Darwin -DCMAKE_SYSTEM_PROCESSOR=arm64 \
 		-DCMAKE_INSTALL_NAME_TOOL=true -DCMAKE_CXX_LINKER_LAUNCHER=true \
 		-DCMAKE_CXX_COMPILER='$(CURDIR)/build/zig/bin/zig;c++;--target=aarch64-macos.11.0' \
-		-DPython_INCLUDE_DIR=$(CURDIR)/build/osx-arm64/include/python3.14,baseline)
+		-DPython_INCLUDE_DIR=$(CURDIR)/build/osx-arm64/include/python$(PYTHON_VERSION),baseline)
 
 # Tensors of more than 2³¹ elements. Needs 12 GiB of memory.
 test-large: $(VENV)/installed
@@ -154,9 +155,11 @@ gpu:
 	$(@D)/bin/pip install --quiet --group docs
 	touch $@
 
+# Compiling every installed module would take minutes, so Python compiles those that it imports, and keeps them.
+unexport PYTHONDONTWRITEBYTECODE
 $(VENV)/installed: $(NATIVE)
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet '$(TORCH)' --editable '.[dev]'
+	$(VENV)/bin/pip install --quiet --no-compile '$(TORCH)' --editable '.[dev]'
 	touch $@
 
 # Without their own requirements, which would replace torch.
@@ -173,7 +176,7 @@ build/tools/installed:
 
 build/aarch64/installed: | $(VENV)/installed
 	$(call foreign_python,linux-aarch64)
-	$(VENV)/bin/pip install --quiet --target $(@D)/lib/python3.14/site-packages --python-version 3.14 \
+	$(VENV)/bin/pip install --quiet --target $(@D)/lib/python$(PYTHON_VERSION)/site-packages --python-version $(PYTHON_VERSION) \
 		--platform manylinux_2_28_aarch64 --only-binary :all: numpy
 	touch $@
 
