@@ -5,6 +5,8 @@ from importlib import metadata
 
 import torch
 
+import picp_fast
+
 
 def available(device: torch.device | str) -> torch.device:
     try:
@@ -23,4 +25,5 @@ def describe(device: torch.device) -> dict[str, str | int]:
         "threads": torch.get_num_threads(),
         "system": platform.platform(),
         "torch": metadata.version("torch"),
+        "picp_fast": picp_fast.__version__,
     }

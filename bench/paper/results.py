@@ -47,3 +47,7 @@ class Results:
         if not isinstance(content, dict) or content.pop("version", None) != VERSION:
             raise ValueError(f"{path} is not a results.json of format version {VERSION}")
         return cls(**content)
+
+
+def model_names(experiments: dict[str, list[Figures]]) -> list[str]:
+    return sorted({name for rows in experiments.values() for row in rows for name in row["models"]})

@@ -16,7 +16,7 @@ from bench.paper.experiments import EXPERIMENTS, Row
 from bench.paper.folder import Folder
 from bench.paper.measurements import Figures
 from bench.paper.presets import Preset
-from bench.paper.results import VERSION, Results
+from bench.paper.results import VERSION, Results, model_names
 from picp_fast._utils.files import for_json, write_atomically
 
 _PAUSE_SECONDS = 0.2  # after meeting another worker's lock
@@ -85,8 +85,8 @@ def _gather(preset: Preset, folder: Folder) -> Results:
         ]
         for name, experiment in EXPERIMENTS.items()
     }
-    names = sorted({name for rows in experiments.values() for row in rows for name in row["models"]})
-    return Results(preset.name, experiments, {name: _summary(folder.record(name)) for name in names})
+    models = {name: _summary(folder.record(name)) for name in model_names(experiments)}
+    return Results(preset.name, experiments, models)
 
 
 def _summary(record: dict[str, Any]) -> Figures:

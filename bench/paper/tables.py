@@ -17,7 +17,7 @@ def markdown(lines: Iterable[Sequence[Any]]) -> str:
 
 def figure(value: float | None) -> str:
     """Three digits, without an exponent where they are thousands."""
-    return "" if value is None else f"{value:,.0f}" if 100 <= value < 1e6 else f"{value:#.3g}".rstrip(".")
+    return "" if value is None else f"{value:,.0f}" if 100 <= value < 1e9 else f"{value:#.3g}".rstrip(".")
 
 
 def percent(share: float | None) -> str:
@@ -167,11 +167,16 @@ def timings(results: Results) -> Lines:
 
 
 def hardware(results: Results) -> Lines:
+    """A line for each version of this package that trained some of the models."""
     keys = "processor", "device", "threads", "torch"
-    yield "preset", *keys, "models", "CPU minutes of training"
-    models = results.models
-    cells = [", ".join(sorted({str(model["hardware"][key]) for model in models.values()})) for key in keys]
-    yield results.preset, *cells, len(models), _minutes(results, models)
+    yield "preset", "version", *keys, "models", "CPU minutes of training"
+    by_version: dict[str, list[str]] = {}
+    for name, model in results.models.items():
+        by_version.setdefault(model["hardware"].get("picp_fast", "before 0.3"), []).append(name)
+    for version, names in sorted(by_version.items()):
+        used = [results.models[name]["hardware"] for name in names]
+        cells = ["; ".join(sorted({str(each[key]) for each in used})) for key in keys]
+        yield results.preset, version, *cells, len(names), _minutes(results, names)
 
 
 TABLES: dict[str, Callable[[Results], Lines]] = {

@@ -6,7 +6,7 @@ from PIL import Image
 
 from bench.paper import Results
 from bench.paper.claims import claims
-from bench.paper.publish import PAGE, PUBLISHED, filled
+from bench.paper.publish import PAGE, PUBLISHED, completed, filled
 from bench.paper.tables import markdown, timings
 
 TEXT, RESULTS = PAGE.read_text(encoding="utf-8"), Results.load(PUBLISHED)
@@ -42,6 +42,24 @@ def test_a_surrogate_must_beat_a_solver_only_if_that_is_as_accurate(solver_error
     row = {"scenario": "mine", "models": ["it"], "error": 0.01, "solver_error": solver_error} | seconds
     _, line = timings(Results("mine", {"timings": [row]}, {"it": model}))
     assert line[-1] == samples
+
+
+def test_an_unfinished_run_replaces_only_its_own_rows():
+    row = RESULTS.row("errors", scenario="darcy, padded")
+    new = row | {"error": 0.5, "models": ["new"]}
+    run = Results(RESULTS.preset, {"errors": [new]}, {"new": RESULTS.model(row)})
+    both = completed(run, RESULTS)
+    errors = [new if old is row else old for old in RESULTS.rows("errors")]
+    assert both.experiments == RESULTS.experiments | {"errors": errors}
+    assert both.models.keys() ^ RESULTS.models.keys() == {"new", *row["models"]}
+    assert completed(other := replace(run, preset="full"), RESULTS) == other
+
+
+def test_no_earlier_row_stays_beside_a_model_that_was_trained_anew():
+    row = RESULTS.row("errors", scenario="heat3d")
+    run = Results(RESULTS.preset, {"errors": [row]}, {row["models"][0]: RESULTS.model(row)})
+    assert RESULTS.rows("timings", scenario="heat3d")
+    assert not completed(run, RESULTS).rows("timings", scenario="heat3d")
 
 
 def test_a_name_stays_in_its_cell():
