@@ -163,7 +163,7 @@ def _fitted(columns: Columns, rows: _Rows, price: float) -> Filter | None:
         return float(shares.nan_to_num(1).mean()) + price * len(sources), chosen
 
     _, chosen = min(map(choice, range(1, len(options))), key=lambda found: found[0])
-    return None if all(map(operator.is_, chosen, unfiltered)) else _joined(chosen, rows)
+    return None if all(map(operator.is_, chosen, unfiltered)) else _joined(chosen, unfiltered, rows)
 
 
 def _regressed(columns: Columns, outputs: range, options: Sequence[Sequence[str]]) -> list[list[_Channel]]:
@@ -223,15 +223,17 @@ def _clearly_beats(channel: _Channel, other: _Channel) -> bool:
     return len(gains) >= _FEWEST_SAMPLES and bool(gains.mean() > 2 * gains.std() / math.sqrt(len(gains)))
 
 
-def _joined(channels: Sequence[_Channel], rows: _Rows) -> Filter:
-    inputs = list(dict.fromkeys(each for channel in channels for each in channel.inputs))
+def _joined(channels: Sequence[_Channel], unfiltered: Sequence[_Channel], rows: _Rows) -> Filter:
+    prescribed = rows.tuning.prescribed
+    # At prescribed points the raw estimate is exact, so it is an input even if no weight reads it.
+    needed = channels if prescribed is None else [*channels, *unfiltered]
+    inputs = list(dict.fromkeys(each for channel in needed for each in channel.inputs))
     slots = max(len(channel.inputs) for channel in channels)
     weights, reads = torch.zeros(len(channels), slots, len(rows.shifts), dtype=torch.float64), []
     for table, channel in zip(weights, channels, strict=True):
         table[: len(channel.inputs)] = channel.weights
         own = [*map(inputs.index, channel.inputs)] or [0]
         reads.append((*own, *own[:1] * (slots - len(own))))
-    prescribed = rows.tuning.prescribed
     return Filter(
         inputs=tuple((name, rows.input_channels[c] if name == INPUT else c) for name, c in inputs),
         reads=tuple(reads),

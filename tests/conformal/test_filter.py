@@ -168,3 +168,15 @@ def test_it_is_saved_and_runs_on_a_device_without_float64(tmp_path):
     there = corrected(physics, {name: values.to(DEVICE) for name, values in old.items()})
     found = there.predict(new["x"].to(DEVICE), prediction=new["prediction"].to(DEVICE)).upper
     torch.testing.assert_close(found.cpu(), expected)
+
+
+def test_prescribed_points_are_corrected_whichever_sources_the_filter_reads():
+    physics = pf.Diffusion(pf.Channel(0), 1.0, layout="node")
+    x = (2 * torch.randn(160, 1, 17, 17)).sigmoid() + 0.1
+    y = physics.solve(x)
+    prediction = y + 0.01 * torch.randn_like(y)
+    predictor = pf.ConformalPredictor(None, physics, correct=True).calibrate(x, y, prediction=prediction)
+    fitted = predictor.calibration.filter
+    assert "estimate" not in {fitted.inputs[index][0] for index in fitted.reads[0]}  # a further one is better
+    band = predictor.predict(x, prediction=prediction)
+    assert (band.center - y)[..., fitted.prescribed].abs().max() < 1e-5
