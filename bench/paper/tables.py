@@ -126,12 +126,12 @@ def coordinates(results: Results) -> Lines:
 
 
 def ablations(results: Results) -> Lines:
-    yield "change", "parameters", "training error", "test error", "CPU minutes"
+    yield "change", "parameters", "training error", "test error"
     for row in results.rows("ablations"):
         model = results.model(row)
         change = "none" if row["change"] == "none" else f"{spelled(row['change'])} {row['value']}"
         both = percent(model["loss"]), percent(row["error"])
-        yield change, f"{row['parameters']:,}", *both, _minutes(results, row["models"])
+        yield change, f"{row['parameters']:,}", *both
 
 
 def baselines(results: Results) -> Lines:
