@@ -36,11 +36,11 @@ DIFFUSION = pf.Diffusion(pf.Channel(0), 1.0)
 def apart():
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, context, torch.set_num_threads, [2]) as process:
-        yield lambda function: process.submit(within_a_minute, function).result()
+        yield lambda function: process.submit(unless_it_hangs, function).result()
 
 
-def within_a_minute(function):
-    faulthandler.dump_traceback_later(60, exit=True)
+def unless_it_hangs(function):
+    faulthandler.dump_traceback_later(300, exit=True)  # the longest takes over a minute on a busy machine
     try:
         return function()
     finally:
