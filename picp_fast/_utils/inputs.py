@@ -37,6 +37,10 @@ def mapped(x: Any, function: Callable[[Tensor], Any]) -> Any:
     return x
 
 
+def as_tensors(x: Any) -> Any:
+    return mapped(x, lambda values: values)
+
+
 def tensors_in(x: Any) -> list[Tensor]:
     found: list[Tensor] = []
     mapped(x, found.append)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from picp_fast._utils import private
 from picp_fast._utils.checks import checked_count
+from picp_fast._utils.inputs import as_tensors
 from picp_fast._utils.interrupts import without_gradients
 from picp_fast.ops import deferred
 from picp_fast.ops.layer import without_autocast
@@ -186,12 +187,13 @@ class Equation:
         return u.new_zeros(u.shape[2:], dtype=torch.bool) if free is None else (free[0] == 0).all(0)
 
     @without_gradients
-    def check(self, x: Tensor, y: Tensor) -> float:
+    def check(self, x: Any, y: Any) -> float:
         """How far true samples are from the equation's own solution: ‖solution - y‖ / ‖y‖, over the batch.
 
         Data from a finer solver give the error of this grid. A wrong formula, constant or unit gives more,
         and infinity if the equation has no solution near some sample.
         """
+        x, y = as_tensors((x, y))
         y = checked_solution("y", y, "channels")
         if not (size := data_norm(y)) < torch.inf:
             raise ValueError("y has a NaN or an infinity")

@@ -2,12 +2,13 @@
 
 from dataclasses import KW_ONLY, dataclass, field
 from functools import lru_cache
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from picp_fast._utils.checks import checked_count
+from picp_fast._utils.inputs import as_tensors
 from picp_fast._utils.interrupts import without_gradients
 from picp_fast.ops import deferred
 from picp_fast.ops.dispatch import widened
@@ -72,11 +73,12 @@ class Evolution(OnGrid):
 
     @without_gradients
     @deferred.at_once()
-    def check(self, x: Tensor, y: Tensor) -> float:
+    def check(self, x: Any, y: Any) -> float:
         """How far true samples are from solving the equation: ‖time_step · residual‖ / ‖y‖, over the batch.
 
         That is the share of each snapshot that the step to it does not explain, the scheme's error included.
         """
+        x, y = as_tensors((x, y))
         unexplained = widened(self(x, y)).norm().item() * self.time_step
         if not unexplained < torch.inf:
             raise ValueError("y, the initial field, the forcing or a boundary has a NaN or an infinity")

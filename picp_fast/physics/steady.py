@@ -1,9 +1,12 @@
 """What the steady equations can do beyond their residual: estimate an error, solve, and check data."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from picp_fast._utils.checks import checked_count
+from picp_fast._utils.inputs import as_tensors
 from picp_fast._utils.interrupts import without_gradients
 from picp_fast.ops import deferred
 from picp_fast.ops.dispatch import widened
@@ -72,12 +75,13 @@ class Steady(OnGrid):
 
     @without_gradients
     @deferred.at_once()
-    def check(self, x: Tensor, y: Tensor) -> float:
+    def check(self, x: Any, y: Any) -> float:
         """How far true samples are from solving the equation: ‖solution - y‖ / ‖y‖, over the batch.
 
         Data from this discretisation give about their rounding, and from another its error. A wrong layout,
         unit or sign gives much more.
         """
+        x, y = as_tensors((x, y))
         size = data_norm(y := self._solution("y", y))
         return self._wide_correction(x, y, "y", _CHECK)[1].norm().item() / size
 

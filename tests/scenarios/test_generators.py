@@ -27,7 +27,7 @@ def test_solutions_solve_their_equation(name):
     scenario = SCENARIOS[name]
     x, y = scenario.generate(2 if scenario.dimensions == 3 else 8)
     assert x.shape[1:] == (len(scenario.input_names), *[scenario.resolution] * scenario.dimensions)
-    assert scenario.physics.check(x, y) < LEVELS[name]
+    assert scenario.physics.check(x.numpy(), y.numpy()) == scenario.physics.check(x, y) < LEVELS[name]
     assert scenario.physics.check(x, y.roll(1, 0)) > 2 * LEVELS[name] + 0.01
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from picp_fast._utils.hashes import bytes_of
-from picp_fast._utils.inputs import as_tensor, mapped, tensors_in
+from picp_fast._utils.inputs import as_tensor, as_tensors, mapped, tensors_in
 from picp_fast._utils.masks import checked_mask
 from picp_fast.conformal.engine.masks import checked_weights
 
@@ -101,7 +101,7 @@ def as_batch(item: object, mask: Tensor | None = None, start: int = 0) -> Batch:
         raise _unexpected(item)
     y, prediction, weights = (as_tensor(parts.get(name)) for name in ("y", "prediction", "point_weights"))
     x = prediction if parts.get("x") is None else parts["x"]  # then nothing but physics would read it
-    x = mapped(x, lambda values: values)
+    x = as_tensors(x)
     if not isinstance(y, Tensor) or not (inputs := tensors_in(x)):
         raise _unexpected(item)
     if y.ndim < 2 or (isinstance(x, Tensor) and x.shape[:1] != y.shape[:1]):
