@@ -20,6 +20,7 @@ FACTORIZED = [Shape(8, 64, (64, 64), 16), Shape(1, 32, (48, 40, 36), 8)]
 FOUR_AXES = [Shape(2, 16, (16, 16, 16, 16), 4)]
 MULTI_VARIABLE = [Shape(4, 32, (3, 64, 64), 12), Shape(1, 24, (5, 106, 106), 16)]
 COMPILED = "neuraloperator", "factorized", "conditioned"
+NEW_SHAPES = "neuraloperator", "factorized"  # a known layout, and one that has to be traced
 
 
 def neuraloperator(shape: Shape, **options: object) -> nn.Module:
@@ -70,10 +71,10 @@ def compiled_contest(work: layers.Work, build: Build, shape: Shape, device: torc
     return Contest(work(fast, x, False), originals, unchecked=("the original, compiled",))
 
 
-def new_shapes_contest(shape: Shape, axis: str, device: torch.device) -> Contest:
+def new_shapes_contest(build: Build, shape: Shape, axis: str, device: torch.device) -> Contest:
     """Twenty calls of a newly accelerated model, each on a new batch size or grid. All checks are timed."""
     torch.manual_seed(0)
-    model = neuraloperator(shape).to(device)
+    model = build(shape).to(device)
     sizes = [
         (step + 1, 1, *shape.grid) if axis == "batch" else (shape.batch, 1, *[n + step for n in shape.grid])
         for step in range(20)
@@ -116,8 +117,8 @@ def cases(device: torch.device) -> Iterator[Case]:
         for label, work in works.items() if name in COMPILED and find_spec(package) else []:
             prepare = partial(compiled_contest, work, build, shape, device)
             yield Case(f"accelerate {name} compiled, {label}", str(shape), None, prepare)
-    if find_spec("neuralop"):
-        shape = Shape(4, 32, (64, 64), 12)
-        for axis in ("batch", "grid"):
-            prepare = partial(new_shapes_contest, shape, axis, device)
-            yield Case("accelerate neuraloperator, 20 new shapes", f"{shape}, each {axis} new", 1, prepare)
+    shape = Shape(4, 32, (64, 64), 12)
+    for name, package, build, _, _ in models:
+        for axis in ("batch", "grid") if name in NEW_SHAPES and find_spec(package) else []:
+            prepare = partial(new_shapes_contest, build, shape, axis, device)
+            yield Case(f"accelerate {name}, 20 new shapes", f"{shape}, each {axis} new", 1, prepare)
