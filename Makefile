@@ -31,8 +31,8 @@ WINE := WINEPREFIX=$(CURDIR)/build/wine WINEDEBUG=-all KMP_AFFINITY=disabled \
 PIP_FOR_WINDOWS := $(VENV)/bin/pip install --quiet --target build/win-64/Lib/site-packages --python-version $(PYTHON_VERSION) \
 	--platform win_amd64 --only-binary :all:
 
-.PHONY: demo docs wheel bench gpu test test-peers test-torch test-clang test-sanitizers test-nehalem test-neon test-large \
-	test-cards test-install test-wheel test-no-compiler test-wine compile-macos
+.PHONY: demo docs wheel bench gpu test test-every-case test-peers test-torch test-clang test-sanitizers test-nehalem \
+	test-neon test-large test-cards test-install test-wheel test-no-compiler test-wine compile-macos
 
 demo: .venv-demo/installed
 	.venv-demo/bin/picp run darcy --out runs/darcy
@@ -53,7 +53,11 @@ test: $(VENV)/installed
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
-	OMP_WAIT_POLICY=passive $(VENV)/bin/pytest -q -n 2 --dist loadfile
+	OMP_WAIT_POLICY=passive $(VENV)/bin/pytest -q -n 2 --dist loadfile $(TESTS)
+
+# Also the cases that `test` leaves out to save time.
+test-every-case:
+	$(MAKE) test TESTS='--every-case $(TESTS)'
 
 # PhysicsNeMo's and PDEBench's models, and neuraloperator's own tests, all accelerated.
 test-peers: $(VENV)/peers

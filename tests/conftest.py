@@ -1,6 +1,8 @@
 import importlib
 import os
+from collections import defaultdict
 from contextlib import ExitStack
+from itertools import cycle
 
 import numpy
 import pytest
@@ -19,6 +21,7 @@ def pytest_addoption(parser):
         "--gpu", action="store_true", help="run only the Triton tests, on the GPU, with no C++ build"
     )
     parser.addoption("--large", action="store_true", help="run only the tests that need much memory or time")
+    parser.addoption("--every-case", action="store_true", help="run all cases of the tests marked sampled")
 
 
 def pytest_configure(config):
@@ -26,6 +29,7 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "large: needs minutes, or up to 12 GiB of memory, and runs only under --large"
     )
+    config.addinivalue_line("markers", "sampled: runs a third of its slow cases, unless under --every-case")
     config.addinivalue_line("markers", "not_interpreted: too slow for Triton's interpreter")
     config.addinivalue_line("markers", "xdist_group: tests that must not run at the same time")
     if config.getoption("--gpu") and not GPU:
@@ -38,9 +42,11 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", [*native, "triton"], indirect=True)
 
 
+@pytest.hookimpl(trylast=True)  # after -k, so that a case asked for by name runs
 def pytest_collection_modifyitems(config, items):
     """What does not run is counted: as deselected if another option runs it, and else as skipped."""
-    chosen = {item: _is_chosen(config, item) for item in items}
+    left_out = set() if config.getoption("--every-case") else _left_out(items)
+    chosen = {item: _is_chosen(config, item) and item not in left_out for item in items}
     config.hook.pytest_deselected(items=[item for item in items if not chosen[item]])
     items[:] = filter(chosen.get, items)
     for item in [] if GPU else items:
@@ -48,6 +54,17 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
         elif item.get_closest_marker("not_interpreted") and "triton" in item.name:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device: too slow for Triton's interpreter"))
+
+
+def _left_out(items):
+    """Of a kernel's cases, only those in Triton's interpreter are slow."""
+    turns, left_out = defaultdict(lambda: cycle([True, False, False])), set()
+    for item in items:
+        if item.get_closest_marker("sampled"):
+            device = item.callspec.params.get("device")
+            if (device is None or (device == "triton" and not GPU)) and not next(turns[item.function]):
+                left_out.add(item)
+    return left_out
 
 
 def _is_chosen(config, item):

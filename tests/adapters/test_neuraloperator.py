@@ -24,6 +24,7 @@ def spectral_options(rng, axes):
     }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(90))
 def test_random_layers(seed):
     rng, axes = random.Random(seed), 1 + seed % 3
@@ -41,6 +42,7 @@ def test_random_layers(seed):
     assert_same(fast, layer, torch.randn(2, 3, *[rng.randint(4, 13) for _ in range(axes)]))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(30))
 def test_random_models(seed):
     rng, axes = random.Random(seed), 1 + seed % 3

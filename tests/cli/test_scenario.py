@@ -82,6 +82,7 @@ def test_fields_are_cached_unless_refused(finished, cache, tmp_path):
 NOT_REPEATED = "darcy", "shallow-water", "kuramoto-sivashinsky"
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", [name for name in SCENARIOS if name not in NOT_REPEATED])
 def test_every_kind_of_scenario_runs(name, tmp_path, monkeypatch):
     few = experiment.Settings(width=8, calibration_fields=12, test_fields=8, training_fields=12)

@@ -79,6 +79,7 @@ def test_the_quantile_never_sees_the_tuning_samples():
     assert_valid_and_tight(*simulate(trial, 200), predictor.calibration.fields)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("samples", "trials"), [(20, 100), (200, 30)])
 @each_promise
 def test_auto_keeps_each_promise(guarantee, kept, samples, trials):

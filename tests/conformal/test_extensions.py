@@ -67,6 +67,7 @@ def test_a_guarantee_serves_the_predictors_for_a_shift_and_the_built_in_methods(
     assert torch.equal(band.upper, plain.calibrate(x, y).predict(x).upper)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("guarantee", ["marginal", "pointwise", "simultaneous", pf.Fraction(0.7)], ids=str)
 @pytest.mark.parametrize("kind", [pf.ConformalPredictor, pf.WeightedPredictor])
 def test_a_device_without_float64_gives_the_band_of_the_cpu(kind, guarantee, tmp_path):

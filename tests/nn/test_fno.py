@@ -35,6 +35,7 @@ def test_is_neuraloperators_model():
     assert relative_error(model(x), peers.neuraloperator_fno(model)(x)) < 1e-5
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("grid", "options"),
     [

@@ -43,6 +43,7 @@ def test_the_reference_sums_by_hand():
     ]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("unit", [1e-30, 1e30])
 @pytest.mark.parametrize("grid", GRIDS, ids=str)
 def test_sums_match_the_reference_in_any_units(grid, unit, device):

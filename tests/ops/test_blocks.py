@@ -29,6 +29,7 @@ def test_blocks_are_for_long_lines_with_modes_to_save():
     assert [plan(*case) for case in [(8192, 4), (100, 30), (4096, 1024)]] == [None] * 3
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(12))
 def test_random_lines_match_reference(device, set_threads, seed):
     rng = random.Random(seed)

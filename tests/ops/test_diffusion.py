@@ -49,6 +49,7 @@ def about_unit_spacing(grid):
     return [points * (0.7 + 0.2 * axis) for axis, points in enumerate(grid)]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("layout", ["cell", "node", "node-open"])
 @pytest.mark.parametrize("grid", GRIDS, ids=str)
 def test_residual_and_gradients(device, grid, layout):

@@ -21,6 +21,7 @@ def residual(u, modulus, load=None):
     return elasticity.residual(u, modulus, load, [0.6, 0.4, 1.0, 0.7, 1.3][: u.ndim])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("nodal", [True, False])
 @pytest.mark.parametrize(
     "grid",

@@ -53,6 +53,7 @@ MODELS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("training", [False, True])
 def test_a_replay_serves_another_model_and_input(device, replays, name, training):

@@ -35,6 +35,7 @@ def test_linear_matches_reference(device, seed):
     )
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("inputs", "hidden", "outputs"),
     [

@@ -28,6 +28,7 @@ def test_the_reference_agrees_with_numpy(dim):
     assert np.array_equal(actual.numpy(), expected)
 
 
+@pytest.mark.sampled
 @DTYPES
 @pytest.mark.parametrize("kind", VALUES)
 def test_every_kind_of_values_in_every_kernel(kind, dtype, device):
@@ -37,6 +38,7 @@ def test_every_kind_of_values_in_every_kernel(kind, dtype, device):
     assert_selects(x[: 50 * 19].view(50, 19), [1, 46], 0, device)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(8))
 def test_random_shapes_axes_and_strides(seed, device):
     random = np.random.default_rng(seed)

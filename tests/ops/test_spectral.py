@@ -54,6 +54,7 @@ def random_operands(seed):
     return operands(rng.choice([1, 2, 5]), *channels, grid, modes, block)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(36))
 def test_random_shapes_match_reference(device, seed):
     assert_matches_reference(partial(spectral_conv, gelu=seed % 4 > 1), random_operands(seed), device)
@@ -106,6 +107,7 @@ def test_tables_first_made_under_a_transform_or_a_mode_serve_later_calls():
         assert relative_error(*gradients) < 1e-13
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("batch", "inputs", "outputs", "grid", "modes"),
     [
