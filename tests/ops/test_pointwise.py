@@ -57,6 +57,16 @@ def test_mlp_matches_reference(device, inputs, hidden, outputs, seed):
     assert_matches_reference(mlp, tensors, device, cotangent_mean=1 if hidden == 1 else 0)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("inputs", [2, 32, 64])
+@pytest.mark.parametrize("hidden", [16, 32, 128])
+@pytest.mark.parametrize("outputs", [1, 16, 32, 64])
+def test_each_tile_of_the_mlp_runs_on_the_card(inputs, hidden, outputs):
+    """The interpreter cannot show a fault of the assembler, as ptxas 12.8 had at 2, 128 and 64 channels."""
+    tensors = [torch.randn(40, inputs, 1024), *layer(inputs, hidden), *layer(hidden, outputs)]
+    assert_matches_reference(mlp, tensors, torch.device("cuda"))
+
+
 @pytest.mark.parametrize(("inputs", "hidden", "outputs"), [(32, 16, 32), (5, 70, 9), (3, 4, 2), (70, 8, 70)])
 @pytest.mark.parametrize("gelu", [False, True])
 def test_mlp_with_residual_matches_reference(device, inputs, hidden, outputs, gelu):

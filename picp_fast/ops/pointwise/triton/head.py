@@ -165,10 +165,14 @@ def _tiles(kernel: str, inputs: int, hidden: int, outputs: int, hopper: bool) ->
     column = 0 if max(inputs, outputs) <= 32 else 1 if hopper else 2
     points, most_hidden, warps, resident = _TILES[kernel][column]
     few = outputs <= FEW.value
+    tile_hidden = tile_size(hidden, most_hidden if few else min(most_hidden, 64))
+    # Four warps cover 64 rows, so eight would repeat their work. ptxas 12.8 can also miscompile that kernel.
+    if warps == 8 and tile_hidden < 128:
+        points, _, warps, resident = _TILES[kernel][0]
     return {
         "TILE_POINTS": points,
         "TILE_INPUTS": tile_size(inputs, 64),
-        "TILE_HIDDEN": tile_size(hidden, most_hidden if few else min(most_hidden, 64)),
+        "TILE_HIDDEN": tile_hidden,
         "TILE_OUTPUTS": triton.next_power_of_2(outputs) if few else tile_size(outputs, 64),
         "num_warps": warps,
         "num_stages": 2,
