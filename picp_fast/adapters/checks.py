@@ -109,7 +109,8 @@ def _check_layout(module: nn.Module, call: Call, state: State) -> Verdict:
         raise Unsupported("has no layout that we know")
     weights = {id(p): noise(p, seed) for seed, p in enumerate(module.parameters(), 1)}
     attempt = partial(_trial, module, call, state, weights)
-    for shapes, smallest in _test_shapes(x, guesses[0].smallest_grid):
+    # cuFFT picks its algorithm by grid and batch, and some read imaginary parts that should be zero.
+    for shapes, smallest in _test_shapes(x, guesses[0].smallest_grid) if x.is_cpu else ():
         with suppress(Unsupported, Exception):  # perhaps it is the small shape that fails
             trials = [attempt(shape) for shape in shapes]
             covers = partial(_covers, shapes[0], smallest, [trial.conditions for trial in trials])
@@ -125,12 +126,12 @@ def _test_shapes(x: Tensor, smallest_grid: Shape) -> Iterator[tuple[list[Shape],
     """Pairs of small shapes that may stand for many, and the least size of each axis in which they differ.
 
     First the batch and the grid vary, then the batch alone. An axis that is too short for all modes behaves
-    differently at each length, and so does any axis on a GPU, where cuFFT's results depend on it.
+    differently at each length.
     """
     channels, *grid = map(int, x.shape[1:])
     fixed: list[int | None] = [None] * len(grid)
     free = [least if size >= least else None for size, least in zip(grid, smallest_grid, strict=True)]
-    for smallest in [free, fixed] if x.is_cpu and free != fixed else [fixed]:
+    for smallest in [free, fixed] if free != fixed else [fixed]:
         # One grid is even and the other odd, and they are not both square.
         even, odd = [1, channels], [2, channels]
         for axis, (size, least) in enumerate(zip(grid, smallest, strict=True)):

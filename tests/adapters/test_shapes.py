@@ -136,3 +136,14 @@ def test_a_layer_that_only_works_on_even_grids_takes_any_batch(checked):
     assert len(checked) == 1
     assert fast(sample(2, (9, 9))).shape == (2, 4, 9, 8)
     assert entry(fast, "").left == ("met a new shape or state, which is checked only once it recurs",)
+
+
+@pytest.mark.gpu
+def test_each_batch_size_gives_what_the_original_gives_on_a_card(monkeypatch):
+    """With 320 samples of this size, cuFFT gives the original another result than with 2."""
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+    model = pytest.importorskip("neuralop.models").FNO((32,), 1, 1, hidden_channels=64).cuda()
+    fast = pf.accelerate(model)
+    for batch in 2, 320:
+        x = torch.randn(batch, 1, 1024, device="cuda")
+        assert relative_error(fast(x), model(x)) < 1e-5
