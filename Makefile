@@ -144,7 +144,7 @@ bench: $(VENV)/installed
 # In the current environment, offline and with no build. For time, the peer's FNO is not compiled.
 gpu: PYTHON = python3
 gpu:
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest --gpu -q -n 12 --dist loadgroup
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -p no:benchmark --gpu -q -n 12 --dist loadgroup
 	$(PYTHON) -m bench --device cuda --skip-peer 'classic compiled' -k '^(?!accelerate (Tucker|classic)|.*untuned)'
 	$(PYTHON) -m bench.memory --device cuda
 	$(PYTHON) -m bench.host
