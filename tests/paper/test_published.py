@@ -4,9 +4,10 @@ from dataclasses import replace
 import pytest
 from PIL import Image
 
-from bench.paper import Results
+from bench.paper import PRESETS, Results
 from bench.paper.claims import claims
 from bench.paper.publish import PAGE, PUBLISHED, completed, filled
+from bench.paper.runner import titled_rows
 from bench.paper.tables import markdown, timings
 
 TEXT, RESULTS = PAGE.read_text(encoding="utf-8"), Results.load(PUBLISHED)
@@ -15,6 +16,10 @@ TEXT, RESULTS = PAGE.read_text(encoding="utf-8"), Results.load(PUBLISHED)
 def with_error(error):
     rows = [row | {"error": error} for row in RESULTS.rows("errors")]
     return replace(RESULTS, experiments=RESULTS.experiments | {"errors": rows})
+
+
+def test_no_row_is_missing():
+    assert sum(map(len, RESULTS.experiments.values())) == len(titled_rows(PRESETS[RESULTS.preset]))
 
 
 def test_the_page_s_tables_are_those_of_the_results():
