@@ -140,7 +140,7 @@ def test_a_layer_that_only_works_on_even_grids_takes_any_batch(checked):
 
 @pytest.mark.gpu
 def test_each_batch_size_gives_what_the_original_gives_on_a_card(monkeypatch):
-    """With 320 samples of this size, cuFFT gives the original another result than with 2."""
+    """A check on 2 samples of this size does not stand for 320: on an H100 the results were 0.9% apart."""
     monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
     model = pytest.importorskip("neuralop.models").FNO((32,), 1, 1, hidden_channels=64).cuda()
     fast = pf.accelerate(model)
